@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+
+export PATH := $(BIN):$(PATH)
+# Without cached bytecode, every process that a test starts compiles the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint bench chaos
+
+demo: $(VENV)/.has-stack
+	@exec $(BIN)/supervisord-lite -c config/supervisord-lite.toml
+
+# Most tests wait for real processes, so more runners than cores pay off.
+test: $(VENV)/.has-dev
+	$(BIN)/pytest -n 6 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.has-dev $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: $(VENV)/.has-dev
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	@touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)

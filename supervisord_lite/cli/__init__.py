@@ -1,0 +1,1 @@
+"""Both commands. The only place that knows click or a terminal."""

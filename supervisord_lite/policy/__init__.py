@@ -1,0 +1,1 @@
+"""Every decision, with no I/O, clock or randomness of its own."""
