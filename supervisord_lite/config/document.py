@@ -1,0 +1,62 @@
+"""A TOML file as plain tables. Light, because `svctl -c` reads one on every call."""
+
+import re
+from typing import Any
+
+import tomli
+
+from supervisord_lite import text
+from supervisord_lite.errors import ConfigError
+
+MAX_FILE_SIZE = 4 << 20
+
+Table = dict[str, Any]
+
+
+class Decimal(float):
+    """Remembers how it was typed, so that `VERSION = 1.10` reaches a worker as 1.10."""
+
+    typed: str
+
+    def __init__(self, typed: str) -> None:
+        self.typed = typed
+
+
+def decode(content: bytes, path: str) -> str:
+    """The text of a config, env or imported file, of which the caller read the limit plus one."""
+    if len(content) > MAX_FILE_SIZE:
+        raise ConfigError(f"{path}: larger than the limit of {text.size(MAX_FILE_SIZE)}")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+
+
+def read_text(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return decode(file.read(MAX_FILE_SIZE + 1), path)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+
+
+def parse(source: str, path: str) -> Table:
+    try:
+        return tomli.loads(source, parse_float=Decimal)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{path}: not valid TOML: {error}") from None
+
+
+def read_table(path: str, name: str) -> Table:
+    """One top-level table, even while the rest of the file is broken."""
+    source = read_text(path)
+    try:
+        document = parse(source, path)
+    except ConfigError:
+        own = re.search(rf"^[ \t]*\[[ \t]*{name}[ \t]*\].*?(?=^[ \t]*\[|\Z)", source, re.M | re.S)
+        document = parse(own[0], path) if own else {}
+    table = document.get(name, {})
+    if not isinstance(table, dict):
+        raise ConfigError(f"{path}: {name}: expected a table")
+    return table

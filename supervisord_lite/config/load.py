@@ -1,0 +1,222 @@
+"""Reads a config file with its includes, and checks it as a whole."""
+
+import glob
+import os
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from graphlib import CycleError, TopologicalSorter
+from importlib.util import find_spec
+from typing import Any
+
+from supervisord_lite import text
+from supervisord_lite.config import document
+from supervisord_lite.config.command import SCRIPT
+from supervisord_lite.config.document import Table
+from supervisord_lite.config.expand import absolute
+from supervisord_lite.config.spec import MAX_INSTANCES, SECTIONS, Backoff, Config, Probe, WorkerSpec
+from supervisord_lite.config.tables import (
+    WrongKey,
+    as_table,
+    read_table,
+    read_value,
+    refuse_unknown,
+    table_schema,
+)
+from supervisord_lite.config.values import BOOLEAN, NAME, Kind, Scope, several, string
+from supervisord_lite.errors import ConfigError, missing_extra
+
+_PATTERNS = several(Kind(string, "a path or glob", {"type": "string"}))
+_TOP_LEVEL = dict.fromkeys(["include", "defaults", "workers", *SECTIONS])
+_MERGED_WITH_DEFAULTS = ("environment", "backoff", "limits")
+
+
+def load(path: str, variables: Mapping[str, str] = os.environ) -> Config:
+    path = os.path.abspath(path)
+    return _build(document.parse(document.read_text(path), path), path, variables)
+
+
+def from_command(command: Sequence[str], worker: Table, daemon: Table) -> Config:
+    """The form without a file. The user's shell has already expanded the command."""
+    arguments = [argument.replace("${", "$${") for argument in command]
+    main = {"command": arguments, "essential": True, "restart": "on-failure", **worker}
+    return _build({"daemon": daemon, "workers": {"main": main}}, None, os.environ)
+
+
+def json_schema() -> dict[str, Any]:
+    worker = table_schema(WorkerSpec)
+    shared = {key: value for key, value in worker["properties"].items() if key != "command"}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "supervisord-lite config",
+        "type": "object",
+        "additionalProperties": False,
+        "properties": {
+            "include": {**_PATTERNS.schema, "description": "More files with [workers] tables."},
+            **{name: table_schema(struct) for name, struct in SECTIONS.items()},
+            "defaults": {**worker, "properties": shared},
+            "workers": {
+                "type": "object",
+                "additionalProperties": {**worker, "required": ["command"]},
+            },
+        },
+    }
+
+
+@contextmanager
+def _blaming(path: str | None) -> Iterator[None]:
+    try:
+        yield
+    except WrongKey as error:
+        raise ConfigError(f"{path or 'command line'}: {error}") from None
+
+
+def _build(main: Table, path: str | None, variables: Mapping[str, str]) -> Config:
+    # A daemon that is itself a worker must not pass its own identity off as its workers'.
+    inherited = {k: v for k, v in variables.items() if k not in ("SV_WORKER", "SV_INSTANCE")}
+    scope = Scope(os.path.dirname(path) if path else os.getcwd(), inherited)
+    with _blaming(path):
+        refuse_unknown(main, _TOP_LEVEL, "")
+        sections: dict[str, Any] = {
+            name: struct(**read_table(struct, main.get(name, {}), scope, name))
+            for name, struct in SECTIONS.items()
+        }
+        defaults = as_table(main.get("defaults", {}), "defaults")
+        if "command" in defaults:
+            raise WrongKey("defaults.command", "each worker needs a command of its own")
+        read_table(WorkerSpec, defaults, _for_worker(scope, "main"), "defaults")
+        if not main.get("workers") and "include" not in main:
+            raise WrongKey("workers", "expected at least one [workers.NAME] table")
+        included = _included(main.get("include", []), scope, path)
+
+    workers: dict[str, WorkerSpec] = {}
+    homes: dict[str, str | None] = {}
+    for home in [path, *included]:
+        tables = main if home is None or home == path else _read_included(home)
+        own_scope = scope._replace(folder=os.path.dirname(home)) if home else scope
+        for name, table in _worker_tables(tables, home).items():
+            with _blaming(path):
+                shared = read_table(WorkerSpec, defaults, _for_worker(scope, name), "defaults")
+            with _blaming(home):
+                if name in workers:
+                    raise WrongKey(f"workers.{name}", f"already defined in {homes[name]}")
+                workers[name] = _worker(name, table, shared, _for_worker(own_scope, name))
+            homes[name] = home
+
+    with _blaming(path):
+        if (total := sum(spec.count for spec in workers.values())) > MAX_INSTANCES:
+            raise WrongKey("workers", f"{total} instances are past the limit of {MAX_INSTANCES}")
+    config = Config(path=path, folder=scope.folder, workers=_in_order(workers, homes), **sections)
+    _require_extras(config)
+    return config
+
+
+def _for_worker(scope: Scope, name: str) -> Scope:
+    return scope._replace(variables=ChainMap({"SV_WORKER": name}, scope.variables))  # type: ignore[arg-type]
+
+
+def _included(patterns: Any, scope: Scope, path: str | None) -> list[str]:
+    files = []
+    for pattern in read_value(_PATTERNS, patterns, scope, "include"):
+        if not pattern:
+            raise WrongKey("include", "expected a path or glob, not an empty string")
+        if glob.escape(pattern) == pattern:
+            files.append(absolute(pattern, scope.folder))
+        else:
+            files += sorted(glob.glob(absolute(pattern, glob.escape(scope.folder))))
+    return [file for file in dict.fromkeys(files) if file != path]
+
+
+def _read_included(path: str) -> Table:
+    tables = document.parse(document.read_text(path), path)
+    with _blaming(path):
+        refuse_unknown(tables, _TOP_LEVEL, "")
+        for key in tables.keys() - {"workers"}:
+            raise WrongKey(key, "an included file may hold only [workers.NAME] tables")
+    return tables
+
+
+def _worker_tables(tables: Table, path: str | None) -> Table:
+    with _blaming(path):
+        workers = as_table(tables.get("workers", {}), "workers")
+        if len(workers) > MAX_INSTANCES:
+            raise WrongKey("workers", f"more than the limit of {MAX_INSTANCES}")
+        for name in workers:
+            if name == "all":
+                raise WrongKey("workers.all", "'all' means every worker; choose another name")
+            if read_value(NAME, name, Scope("/", {}), f"workers.{name}") != name:
+                raise WrongKey(f"workers.{name}", f"expected {NAME.expected}")
+    return workers
+
+
+def _worker(name: str, table: Any, defaults: dict[str, Any], scope: Scope) -> WorkerSpec:
+    where = f"workers.{name}"
+    own = dict(as_table(table, where))
+    shell_by_default = defaults.get("shell", False) and isinstance(own.get("command"), str)
+    shell = read_value(BOOLEAN, own.get("shell", shell_by_default), scope, f"{where}.shell")
+    script = own.pop("command", None) if shell else None
+    values = {"directory": scope.folder, **defaults, **read_table(WorkerSpec, own, scope, where)}
+    if script is not None:
+        values["command"] = read_value(SCRIPT, script, scope, f"{where}.command")
+    if "command" not in values:
+        raise WrongKey(f"{where}.command", "required: the program to run")
+
+    for key in defaults.keys() & _MERGED_WITH_DEFAULTS:
+        values[key] = {**defaults[key], **values[key]}
+    for key in defaults.keys() & {"depends_on", "after"} - own.keys():
+        values[key] = tuple(other for other in values[key] if other != name)
+    if "backoff" in values:
+        values["backoff"] = Backoff(**values["backoff"])
+    if "probe" in values:
+        if len(values["probe"].keys() - {"interval"}) != 1:
+            raise WrongKey(f"{where}.probe", "expected exactly one of http, tcp and exec")
+        values["probe"] = Probe(**values["probe"])
+    spec = WorkerSpec(name=name, **values)
+    _check_together(spec, where)
+    return spec
+
+
+def _check_together(spec: WorkerSpec, where: str) -> None:
+    if spec.readiness == "probe" and not spec.probe:
+        raise WrongKey(f"{where}.ready", '"probe" needs a probe')
+    if spec.probe and spec.timeout is not None and spec.timeout <= spec.probe.interval:
+        interval = text.duration(spec.probe.interval)
+        raise WrongKey(f"{where}.heartbeat_timeout", f"must be above probe.interval ({interval})")
+    if spec.readiness == "uptime" and spec.min_uptime >= spec.start_timeout:
+        timeout = text.duration(spec.start_timeout)
+        raise WrongKey(f"{where}.min_uptime", f"must be below start_timeout ({timeout})")
+
+
+def _in_order(
+    workers: dict[str, WorkerSpec], homes: dict[str, str | None]
+) -> dict[str, WorkerSpec]:
+    for name, spec in workers.items():
+        for other in spec.predecessors:
+            if other not in workers:
+                key = "depends_on" if other in spec.depends_on else "after"
+                problem = f"there is no worker '{other}'{text.suggestion(other, workers)}"
+                with _blaming(homes[name]):
+                    raise WrongKey(f"workers.{name}.{key}", problem)
+    sorter = TopologicalSorter[str]({name: () for name in workers})
+    for name, spec in workers.items():
+        sorter.add(name, *spec.predecessors)
+    try:
+        return {name: workers[name] for name in sorter.static_order()}
+    except CycleError as error:
+        cycle = error.args[1][::-1]
+        key = "depends_on" if cycle[1] in workers[cycle[0]].depends_on else "after"
+        with _blaming(homes[cycle[0]]):
+            raise WrongKey(f"workers.{cycle[0]}.{key}", f"a cycle: {' -> '.join(cycle)}") from None
+
+
+def _require_extras(config: Config) -> None:
+    uses = {
+        "daemon.http": config.daemon.http,
+        "alerts.webhook": config.alerts.webhook,
+        **{f"workers.{n}.probe.http": s.probe.http for n, s in config.workers.items() if s.probe},
+    }
+    key = next((key for key, value in uses.items() if value), None)
+    if key and not (find_spec("aiohttp") and find_spec("prometheus_client")):
+        raise missing_extra(f"{config.path or 'command line'}: {key}", "http")
+    if "://" in (config.jobs.url or "") and not find_spec("psycopg"):
+        raise missing_extra(f"{config.path}: jobs.url", "postgres")

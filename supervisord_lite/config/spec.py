@@ -1,0 +1,213 @@
+"""Every setting, with its kind, description and default in one place."""
+
+import signal
+from typing import Annotated, Literal
+
+from msgspec import Struct
+
+from supervisord_lite.config import values as kinds
+from supervisord_lite.config.command import COMMAND
+from supervisord_lite.config.locate import Folders
+from supervisord_lite.config.tables import Setting
+from supervisord_lite.config.values import (
+    BOOLEAN,
+    DURATION,
+    NAME,
+    PATH,
+    TIMEOUT,
+    choice,
+    integer,
+    several,
+)
+
+MAX_INSTANCES = 10_000
+DEFAULT_HEARTBEAT_TIMEOUT = 30.0
+ESSENTIAL_MAX_RESTARTS = 5
+PROBE_INTERVALS_PER_TIMEOUT = 3
+
+
+class Backoff(Struct, frozen=True, kw_only=True):
+    initial: Annotated[float, Setting(TIMEOUT, "The first delay.")] = 0.5
+    factor: Annotated[float, Setting(kinds.FACTOR, "Each delay is this many times the last.")] = 2
+    max: Annotated[float, Setting(TIMEOUT, "The longest delay.")] = 60.0
+    reset_after: Annotated[float, Setting(TIMEOUT, "A run healthy this long resets it.")] = 60.0
+
+
+class Probe(Struct, frozen=True, kw_only=True):
+    http: Annotated[str | None, Setting(kinds.HTTP_URL, "A status below 400 is a beat.")] = None
+    tcp: Annotated[str | None, Setting(kinds.ADDRESS, "An accepted connection is a beat.")] = None
+    exec: Annotated[tuple[str, ...] | None, Setting(COMMAND, "Exit code 0 is a beat.")] = None
+    interval: Annotated[float, Setting(TIMEOUT, "The time between probes.")] = 5.0
+
+
+class WorkerSpec(Struct, frozen=True, kw_only=True):
+    """Strings may hold the instance's marker: pass them through `expand.fill`."""
+
+    name: str
+    command: Annotated[
+        tuple[str, ...],
+        Setting(COMMAND, "An array, or a string split as a shell splits words.", live=False),
+    ]
+    shell: Annotated[bool, Setting(BOOLEAN, "Run the command with /bin/sh -c.")] = False
+    count: Annotated[int, Setting(integer(0, MAX_INSTANCES), "How many instances run.")] = 1
+    directory: Annotated[str, Setting(PATH, "The working directory.", live=False)] = "/"
+    environment: Annotated[
+        dict[str, str], Setting(kinds.ENVIRONMENT, "Variables to set.", live=False)
+    ] = {}  # noqa: RUF012 - msgspec copies it
+    env_file: Annotated[
+        tuple[str, ...], Setting(several(PATH), "Dotenv files, read at each spawn.", live=False)
+    ] = ()
+    user: Annotated[str | None, Setting(kinds.USER, "Run as this user.", live=False)] = None
+    group: Annotated[str | None, Setting(kinds.GROUP, "Run in this group.", live=False)] = None
+    umask: Annotated[int | None, Setting(kinds.UMASK, "The file mode mask.", live=False)] = None
+    limits: Annotated[
+        dict[str, int], Setting(kinds.LIMITS, "Resource limits, soft and hard.", live=False)
+    ] = {}  # noqa: RUF012
+    autostart: Annotated[bool, Setting(BOOLEAN, "Start with the daemon.")] = True
+
+    heartbeat_timeout: Annotated[
+        float | Literal["off"] | None,
+        Setting(kinds.TIMEOUT_OR_OFF, "A run that has not beaten for this long is stalled."),
+    ] = None
+    start_timeout: Annotated[float, Setting(TIMEOUT, "Time to become ready.")] = 90.0
+    ready: Annotated[
+        str | None,
+        Setting(
+            choice("uptime", "heartbeat", "notify", "probe", "exit"), "What makes a run ready."
+        ),
+    ] = None
+    min_uptime: Annotated[float, Setting(DURATION, 'The wait of ready = "uptime".')] = 1.0
+    probe: Annotated[Probe | None, Setting(Probe, "Beats for a program that cannot.")] = None
+    stall_grace: Annotated[
+        float, Setting(DURATION, "Time between stop_signal and SIGKILL for a stalled run.")
+    ] = 0.0
+
+    stop_signal: Annotated[int, Setting(kinds.SIGNAL, "Asks a run to stop.")] = int(signal.SIGTERM)
+    stop_group: Annotated[bool, Setting(BOOLEAN, "Signal the whole process group.")] = False
+    drain_timeout: Annotated[
+        float, Setting(DURATION, "Time between stop_signal and SIGKILL to the whole tree.")
+    ] = 30.0
+
+    restart: Annotated[
+        str, Setting(choice("always", "on-failure", "never"), "When an ended run is replaced.")
+    ] = "always"
+    permanent_exit_codes: Annotated[
+        tuple[int, ...], Setting(several(integer(1, 255)), "Exit codes that no retry can help.")
+    ] = (78,)
+    backoff: Annotated[Backoff, Setting(Backoff, "The delay between restarts.")] = Backoff()
+    max_restarts: Annotated[
+        int | None, Setting(integer(0, 10**9), "Restarts after failures in a row, before fatal.")
+    ] = None
+    essential: Annotated[bool, Setting(BOOLEAN, "The daemon exits when it ends for good.")] = False
+    max_memory: Annotated[
+        int | None, Setting(kinds.MEMORY, "Recycle a run whose process tree uses more.")
+    ] = None
+    max_lifetime: Annotated[float | None, Setting(TIMEOUT, "Recycle a run by this age.")] = None
+
+    tags: Annotated[tuple[str, ...], Setting(several(NAME), "Groups, addressed as @tag.")] = ()
+    depends_on: Annotated[
+        tuple[str, ...], Setting(several(NAME), "Start once these are ready; stop before them.")
+    ] = ()
+    after: Annotated[
+        tuple[str, ...], Setting(several(NAME), "As depends_on, but go ahead if they fail.")
+    ] = ()
+
+    log_format: Annotated[
+        str, Setting(choice("text", "json", "raw"), "How output lines are written.")
+    ] = "text"
+    log_max_size: Annotated[
+        int, Setting(kinds.SIZE, "Rotate a log file at this size; 0 never rotates.")
+    ] = 50 << 20
+    log_backups: Annotated[int, Setting(integer(0, 1000), "Rotated files to keep.")] = 5
+    log_file: Annotated[
+        str | None, Setting(PATH, "Where output goes: a file, /dev/stdout or /dev/stderr.")
+    ] = None
+    stderr_file: Annotated[
+        str | None, Setting(PATH, "Keeps stderr apart from stdout.", live=False)
+    ] = None
+
+    @property
+    def timeout(self) -> float | None:
+        """The heartbeat timeout in force once the watchdog is armed."""
+        if self.heartbeat_timeout == "off":
+            return None
+        if self.heartbeat_timeout is None and self.probe:
+            return self.probe.interval * PROBE_INTERVALS_PER_TIMEOUT
+        return self.heartbeat_timeout or DEFAULT_HEARTBEAT_TIMEOUT
+
+    @property
+    def must_beat(self) -> bool:
+        """Whether the watchdog arms at readiness, without waiting for a first beat."""
+        return self.timeout is not None and bool(self.heartbeat_timeout or self.probe)
+
+    @property
+    def readiness(self) -> str:
+        return self.ready or (
+            "probe" if self.probe else "heartbeat" if self.must_beat else "uptime"
+        )
+
+    @property
+    def restart_limit(self) -> int | None:
+        if self.max_restarts is None and self.essential:
+            return ESSENTIAL_MAX_RESTARTS
+        return self.max_restarts
+
+    @property
+    def predecessors(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.depends_on + self.after))
+
+
+class DaemonSpec(Struct, frozen=True, kw_only=True):
+    name: Annotated[
+        str | None, Setting(NAME, "Gives this daemon default folders of its own.", live=False)
+    ] = None
+    runtime_dir: Annotated[str | None, Setting(PATH, "Sockets and the lock.", live=False)] = None
+    state_dir: Annotated[str | None, Setting(PATH, "Incidents.", live=False)] = None
+    socket_group: Annotated[
+        str | None, Setting(kinds.GROUP, "This group may use svctl too.", live=False)
+    ] = None
+    log_dir: Annotated[str | None, Setting(PATH, "Worker output goes here, not to stdout.")] = None
+    log_format: Annotated[
+        str, Setting(choice("text", "json"), "How the daemon's own events are written.", live=False)
+    ] = "text"
+    http: Annotated[
+        str | None, Setting(kinds.ADDRESS, "Serve /live, /ready, /health and /metrics.", live=False)
+    ] = None
+    shutdown_delay: Annotated[
+        float, Setting(DURATION, "Stay unready this long before the drain starts.")
+    ] = 0.0
+    termination_log: Annotated[
+        str, Setting(PATH, "If this file exists, the reason for exiting is written to it.")
+    ] = "/dev/termination-log"
+
+    @property
+    def folders(self) -> Folders:
+        return Folders(self.name, self.runtime_dir, self.state_dir)
+
+
+class AlertsSpec(Struct, frozen=True, kw_only=True):
+    command: Annotated[
+        tuple[str, ...] | None, Setting(COMMAND, "Gets each alert as JSON on its standard input.")
+    ] = None
+    webhook: Annotated[str | None, Setting(kinds.HTTP_URL, "Gets each alert as a POST.")] = None
+    window: Annotated[
+        float, Setting(TIMEOUT, "Further alerts of a kind are summed up over this time.")
+    ] = 60.0
+
+
+class JobsSpec(Struct, frozen=True, kw_only=True):
+    url: Annotated[
+        str | None, Setting(kinds.JOBS_URL, "A SQLite file or a postgresql:// URL.", live=False)
+    ] = None
+
+
+class Config(Struct, frozen=True, kw_only=True):
+    path: str | None  # None for a command given on the command line
+    folder: str
+    workers: dict[str, WorkerSpec]  # each after those that it waits for
+    daemon: DaemonSpec = DaemonSpec()
+    alerts: AlertsSpec = AlertsSpec()
+    jobs: JobsSpec = JobsSpec()
+
+
+SECTIONS: dict[str, type[Struct]] = {"daemon": DaemonSpec, "alerts": AlertsSpec, "jobs": JobsSpec}

@@ -1,0 +1,83 @@
+"""Reads a table into the struct whose fields describe it, and derives its JSON Schema."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, NamedTuple, get_type_hints
+
+import msgspec
+
+from supervisord_lite import text
+from supervisord_lite.config.expand import Invalid
+from supervisord_lite.config.values import Kind, Scope
+
+
+class Setting(NamedTuple):
+    """Annotates a struct's field to make it a key of the config."""
+
+    kind: "Kind | type[msgspec.Struct]"
+    description: str
+    # A reload applies it to running processes. Otherwise it needs a new process or daemon.
+    live: bool = True
+
+
+class WrongKey(Exception):
+    def __init__(self, key: str, problem: object) -> None:
+        super().__init__(f"{key}: {problem}")
+
+
+@cache
+def settings(struct: type[msgspec.Struct]) -> dict[str, Setting]:
+    hints = get_type_hints(struct, include_extras=True).items()
+    return {key: hint.__metadata__[0] for key, hint in hints if hasattr(hint, "__metadata__")}
+
+
+def as_table(value: Any, where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise WrongKey(where, "expected a table")
+    return value
+
+
+def refuse_unknown(table: Mapping[str, Any], known: Mapping[str, Any], where: str) -> None:
+    for key in table:
+        if key not in known:
+            raise WrongKey(
+                f"{where}.{key}".lstrip("."), "unknown key" + text.suggestion(key, known)
+            )
+
+
+def read_value(kind: Kind, value: Any, scope: Scope, key: str) -> Any:
+    try:
+        return kind.read(value, scope)
+    except Invalid as error:
+        raise WrongKey(key, error) from None
+    except (TypeError, ValueError, OverflowError):
+        hidden = kind.secret or isinstance(value, dict | list)
+        shown = "" if hidden else f", not {str(value).lower() if value is True else value!r:.60}"
+        raise WrongKey(key, f"expected {kind.expected}{shown}") from None
+
+
+def read_table(
+    struct: type[msgspec.Struct], table: Any, scope: Scope, where: str
+) -> dict[str, Any]:
+    """The checked values of the keys that are present; an inner table stays a dict."""
+    known = settings(struct)
+    refuse_unknown(as_table(table, where), known, where)
+    values = {}
+    for key, value in table.items():
+        kind = known[key].kind
+        if isinstance(kind, Kind):
+            values[key] = read_value(kind, value, scope, f"{where}.{key}")
+        else:
+            values[key] = read_table(kind, value, scope, f"{where}.{key}")
+    return values
+
+
+def table_schema(struct: type[msgspec.Struct]) -> dict[str, Any]:
+    properties = {
+        key: {
+            **(kind.schema if isinstance(kind, Kind) else table_schema(kind)),
+            "description": description,
+        }
+        for key, (kind, description, _) in settings(struct).items()
+    }
+    return {"type": "object", "properties": properties, "additionalProperties": False}
