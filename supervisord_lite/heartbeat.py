@@ -56,10 +56,9 @@ def ready() -> None:
     notify("READY=1")
 
 
-def notify(message: str) -> None:
-    """Send sd_notify lines. Waits while a living supervisor's queue is full; never raises."""
-    if _address:
-        _send(message.encode(errors="replace"), wait=True)
+def notify(message: str) -> bool:
+    """Send sd_notify lines; False if no supervisor listens. Waits while its queue is full."""
+    return bool(_address) and _send(message.encode(errors="replace"), wait=True)
 
 
 class task:
