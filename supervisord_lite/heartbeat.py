@@ -14,7 +14,9 @@ when the daemon asks.
 
 from __future__ import annotations
 
+import _socket  # `socket` is slow to import, and gevent makes it wait where we must not
 import _thread
+import gc
 import os
 import sys
 from itertools import count
@@ -23,7 +25,6 @@ from time import monotonic
 TYPE_CHECKING = False  # importing `typing` would cost more than all the rest
 if TYPE_CHECKING:
     from collections.abc import Iterator
-    from socket import socket
     from types import FrameType
     from typing import Any
 
@@ -32,17 +33,23 @@ __all__ = ["beat", "notify", "ready", "stacks", "task"]
 _NAME_LIMIT = 500
 _FRAME_LIMIT = 100
 _ASYNC_TASK_LIMIT = 1000
+_ALIKE_TASK_LIMIT = 20  # so that a crowd of idle connections cannot push out the one stuck task
+_HIDING_AWAITABLES = (
+    "anext_awaitable",
+    "async_generator_asend",
+    "async_generator_athrow",
+    "coroutine_wrapper",
+)
+_SO_COOKIE = 57
 
 _address = os.environ.get("NOTIFY_SOCKET", "")
 _query_address = os.environ.get("SV_QUERY_SOCKET", "") if _address else ""
-_usec = os.environ.get("WATCHDOG_USEC", "")
-# One beat per 1% of the timeout is sent. The daemon allows that 1%, so skipping is never fatal.
-_pace = int(_usec) / 1e8 if _usec.isdecimal() else 0.01
+_pipe_path = os.environ.get("SV_NOTIFY_PIPE", "")
 _next_beat = 0.0 if _address else float("inf")
-_task_numbers = count(1)
-_connections: dict[str, socket] = {}
+_connections: dict[str, _Connection] = {}
 _reporters: dict[int, object] = {}  # pid -> the claim of the call that started its thread
-_reporter_threads: set[int] = set()
+_task_numbers = count(id(_reporters))  # apart from those of a second copy of this file
+_systemd_deadlines: dict[int, float] = {}
 
 
 def beat() -> None:
@@ -58,7 +65,12 @@ def ready() -> None:
 
 def notify(message: str) -> bool:
     """Send sd_notify lines; False if no supervisor listens. Waits while its queue is full."""
-    return bool(_address) and _send(message.encode(errors="replace"), wait=True)
+    global _next_beat, _pace
+    if not _address:
+        return False
+    if usec := f"\n{message}".partition("\nWATCHDOG_USEC=")[2]:
+        _next_beat, _pace = 0.0, _pace_for(usec.partition("\n")[0])
+    return _send(message.encode(errors="replace"), 0)
 
 
 class task:
@@ -69,24 +81,34 @@ class task:
     def __init__(self, name: object, timeout: float | None = None) -> None:
         if timeout is not None and not 0 < timeout < 1e9:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-        self._name = str(name)[:_NAME_LIMIT].replace("\n", " ").replace("\0", " ")
+        self._name = _one_line(name)
         self._usec = 0 if timeout is None else int(timeout * 1e6) + 1
-        self._entries: list[int] = []
+        self._entries: dict[int, int] = {}  # task number -> the frame whose `with` opened it
 
     def __enter__(self) -> task:
         number = next(_task_numbers)
-        self._entries.append(number)
+        self._entries[number] = id(sys._getframe(1))
         if _query_address:
             notify(f"X_SV_TASK={number} {self._usec} {self._name}")
         elif _address:
+            if self._usec:
+                _systemd_deadlines[number] = monotonic() + self._usec / 1e6
             notify(f"STATUS={self._name}\nWATCHDOG=1")
-            if self._usec:  # apart, as systemd lets a beat in the same message cancel it
-                notify(f"EXTEND_TIMEOUT_USEC={self._usec}")
+            _extend_for_systemd(0)
         return self
 
     def __exit__(self, *_: object) -> None:
-        number = self._entries.pop()
-        notify(f"X_SV_TASK_END={number}" if _query_address else "STATUS=\nWATCHDOG=1")
+        # Threads and coroutines may share one object, and each must close its own entry.
+        caller = id(sys._getframe(1))
+        entries = self._entries.copy()
+        number = max(entries, key=lambda each: (entries[each] == caller, each))
+        self._entries.pop(number, None)
+        if _query_address:
+            notify(f"X_SV_TASK_END={number}")
+        elif _address:
+            _systemd_deadlines.pop(number, None)
+            notify("STATUS=\nWATCHDOG=1")
+            _extend_for_systemd(0)
 
 
 def stacks() -> str:
@@ -94,67 +116,116 @@ def stacks() -> str:
     return "".join(_stack_sections())
 
 
+class _Connection(_socket.socket):
+    """A socket that notices when the program has closed it, and perhaps reused its number."""
+
+    def __init__(self, kind: int) -> None:
+        self._cookie: object = None
+        super().__init__(_socket.AF_UNIX, kind)
+        self.settimeout(None)  # whatever setdefaulttimeout() says
+        self._cookie = self._identify()
+
+    def is_ours(self) -> bool:
+        return self._identify() == self._cookie
+
+    def __del__(self) -> None:
+        (self.close if self.is_ours() else self.detach)()
+
+    def _identify(self, level: int = _socket.SOL_SOCKET, option: int = _SO_COOKIE) -> object:
+        try:
+            return self.getsockopt(level, option, 8)  # unlike fstat(), this keeps the GIL
+        except OSError as error:
+            return error.errno
+
+
+def _pace_for(usec: str) -> float:
+    """One beat per 1% of the timeout is sent. The daemon allows that 1%, so skipping is safe."""
+    return float(usec) / 1e8 if usec.isdecimal() else 0.01
+
+
+def _one_line(name: object) -> str:
+    return str(name)[:_NAME_LIMIT].replace("\n", " ").replace("\0", " ")
+
+
 def _send_beat() -> None:
     global _next_beat
     # Timed before the send, so that no skipped beat is later than the sent one plus the pace.
     now = monotonic()
-    if _send(b"WATCHDOG=1", wait=False):
+    if _send(b"WATCHDOG=1", _socket.MSG_DONTWAIT) or _beat_through_pipe():
         _next_beat = now + _pace
+        _extend_for_systemd(_socket.MSG_DONTWAIT)
 
 
-def _send(message: bytes, *, wait: bool) -> bool:
-    """False if the message neither arrived nor found earlier ones still unread."""
-    import socket
-
-    if not _reporters:
-        _start_reporter()
-    flags = socket.MSG_NOSIGNAL | (0 if wait else socket.MSG_DONTWAIT)
-    for _ in range(2):  # the program may have closed our descriptor, or the daemon its end
+def _beat_through_pipe() -> bool:
+    """For when the socket's short queue is full, perhaps of messages that are not beats."""
+    try:
+        pipe = os.open(_pipe_path, os.O_RDWR | os.O_NONBLOCK)  # also a reader, so no SIGPIPE
         try:
-            (_connections.get("notify") or _connect()).send(message, flags)
+            os.write(pipe, b"WATCHDOG=1\n")
+        finally:
+            os.close(pipe)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)  # thousands of beats are waiting
+    return True
+
+
+def _extend_for_systemd(flags: int) -> None:
+    """systemd knows no tasks, and each beat cancels the time that was asked for one."""
+    left = max(_systemd_deadlines.copy().values(), default=0) - monotonic()
+    if left > 0:
+        _send(b"EXTEND_TIMEOUT_USEC=%d" % (left * 1e6), flags)
+
+
+def _send(message: bytes, flags: int) -> bool:
+    for _ in range(2):  # once more if the supervisor has made its socket anew
+        try:
+            _sender().send(message, flags | _socket.MSG_NOSIGNAL)
             return True
         except BlockingIOError:
-            return True
+            break
         except OSError as error:
-            broken = _connections.pop("notify", None)
-            if broken and error.errno in (9, 88):  # EBADF, ENOTSOCK: the number is not ours now
-                broken.detach()
+            if error.errno is None:
+                raise  # not ours: a signal handler raised it, such as a TimeoutError on SIGALRM
+            _connections.pop("notify", None)
     return False
 
 
-def _connect() -> socket:
-    import socket
-
-    sender = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-    try:
-        sender.settimeout(None)  # whatever setdefaulttimeout() says
+def _sender() -> _Connection:
+    sender = _connections.get("notify")
+    if not (sender and sender.is_ours()):
+        if (line := _connections.get("stacks")) and not line.is_ours():
+            _forget_reporter()
+        sender = _Connection(_socket.SOCK_DGRAM)
         sender.connect("\0" + _address[1:] if _address[0] == "@" else _address)
-    except OSError:
-        sender.close()
-        raise
-    _connections["notify"] = sender
+        _connections["notify"] = sender
+    if _query_address and not _reporters:
+        _start_reporter()
     return sender
+
+
+def _native(name: str) -> Any:
+    """A function of `_thread` that works on real threads, even after gevent has patched it."""
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey.get_original("_thread", name) if monkey else getattr(_thread, name)
 
 
 def _start_reporter() -> None:
     claim = object()
-    if _reporters.setdefault(os.getpid(), claim) is not claim or not _query_address:
+    if _reporters.setdefault(os.getpid(), claim) is not claim or sys.is_finalizing():
         return
     import faulthandler
     import signal
-    import socket
 
     dump_signal = signal.SIGRTMAX - 2
     # The thread inherits this mask, so it never takes a signal that was meant for the program.
     mask = signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {dump_signal})
     try:
-        line = _connections["stacks"] = socket.socket(socket.AF_UNIX)
-        line.settimeout(None)
+        line = _connections["stacks"] = _Connection(_socket.SOCK_STREAM)
         # For when C code holds the GIL. The daemon uses it only on a process it is about to kill.
         faulthandler.register(dump_signal, line.fileno())
-        greeted = _thread.allocate_lock()
+        greeted = _native("allocate_lock")()
         greeted.acquire()
-        _thread.start_new_thread(_report_stacks, (line, dump_signal, greeted))
+        _native("start_new_thread")(_report_stacks, (line, dump_signal, greeted))
         # The caller's next step may take the GIL for good.
         greeted.acquire(timeout=0.05)
     except (OSError, RuntimeError):
@@ -163,57 +234,77 @@ def _start_reporter() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _report_stacks(line: socket, dump_signal: int, greeted: _thread.LockType) -> None:
-    import socket
+def _forget_reporter() -> None:
+    """The next message starts a new one."""
+    _reporters.clear()
+    if line := _connections.pop("stacks", None):
+        line.__del__()
 
-    _reporter_threads.add(_thread.get_ident())
+
+def _report_stacks(line: _Connection, dump_signal: int, greeted: _thread.LockType) -> None:
     hello = f"stacks {os.path.basename(_address)} {_thread.get_native_id()} {dump_signal}\n"
     try:
         try:
             line.connect(_query_address)
-            line.sendall(hello.encode(), socket.MSG_NOSIGNAL)
+            line.sendall(hello.encode(), _socket.MSG_NOSIGNAL)
         finally:
             greeted.release()
-        while line.recv(1):
-            for section in _stack_sections():
-                line.sendall(section.encode(errors="backslashreplace"), socket.MSG_NOSIGNAL)
-            line.sendall(b"\0", socket.MSG_NOSIGNAL)
+        while line.recv(1) and line.is_ours():
+            try:
+                for section in _stack_sections():
+                    line.sendall(section.encode(errors="backslashreplace"), _socket.MSG_NOSIGNAL)
+            except Exception:
+                pass  # an odd object must not cost the threads already sent, or the next answer
+            line.sendall(b"\0", _socket.MSG_NOSIGNAL)
     except OSError:
         pass  # the daemon is gone
 
 
 def _stack_sections() -> Iterator[str]:
     """Threads first and in one piece: they should arrive even if the tasks take too long."""
-    threading = sys.modules.get("threading")
     # Not enumerate(): its lock may be the one that is stuck.
-    threads = dict(getattr(threading, "_active", {}))
-    sections = []
-    for ident, frame in sorted(sys._current_frames().items(), reverse=True):
-        if ident not in _reporter_threads:
+    threads = dict(getattr(sys.modules.get("threading"), "_active", {}))
+    sections: list[str] = []
+    for ident, frame in sys._current_frames().items():
+        frames = _callers(frame)
+        if frames[0].f_code.co_name != "_report_stacks":
             thread = threads.get(ident)
             name = thread.name if thread else "MainThread" if ident == _main_thread else ident
             tid = thread.native_id if thread else os.getpid() if ident == _main_thread else 0
-            sections.append(_section(f"Thread {name} (tid {tid})", _callers(frame)))
+            section = _section(f"Thread {_one_line(name)} (tid {tid})", frames)
+            sections.insert(0 if ident == _main_thread else len(sections), section)
     yield "".join(sections)
 
-    tasks = sys.modules.get("asyncio.tasks")
-    if tasks:
-        yield "".join(
-            _section(f"Task {each.get_name()}", _awaited(each.get_coro()))
-            for each in _async_tasks(tasks)[:_ASYNC_TASK_LIMIT]
-        )
+    sections = []
+    alike: dict[object, int] = {}
+    for name, frames in _suspended():
+        place = tuple([(frame.f_code, frame.f_lasti) for frame in frames])
+        alike[place] = alike.get(place, 0) + 1
+        if alike[place] <= _ALIKE_TASK_LIMIT and len(sections) < _ASYNC_TASK_LIMIT:
+            sections.append(_section(f"Task {_one_line(name)}", frames))
+    if sections:
+        yield "".join(sections)
 
 
-def _async_tasks(tasks: Any) -> list[Any]:
+def _suspended() -> Iterator[tuple[str, list[FrameType]]]:
     """The unfinished tasks of every loop; all_tasks() must be told which loop to look at."""
-    import gc
+    if tasks := sys.modules.get("asyncio.tasks"):
+        known = getattr(tasks, "_scheduled_tasks", getattr(tasks, "_all_tasks", None))
+        if known is not None and sys.version_info < (3, 14):
+            found = [reference() for reference in known.data.copy()]
+        else:
+            found = _instances(tasks.Task)
+        for each in found:
+            if each is not None and not each.done():
+                yield each.get_name(), _awaited(each.get_coro())
+    if "gevent" in sys.modules:
+        for each in _instances(sys.modules["greenlet"].greenlet):
+            if frame := each.gr_frame:
+                yield getattr(each, "name", "greenlet"), _callers(frame)
 
-    known = getattr(tasks, "_scheduled_tasks", None) or getattr(tasks, "_all_tasks", None)
-    if known is not None and sys.version_info < (3, 14):
-        found = [reference() for reference in known.data.copy()]
-    else:
-        found = [each for each in gc.get_objects() if issubclass(type(each), tasks.Task)]
-    return [each for each in found if each is not None and not each.done()]
+
+def _instances(kind: type) -> list[Any]:
+    return [each for each in gc.get_objects() if issubclass(type(each), kind)]
 
 
 def _callers(frame: FrameType | None) -> list[FrameType]:
@@ -225,12 +316,10 @@ def _callers(frame: FrameType | None) -> list[FrameType]:
 
 
 def _awaited(awaitable: Any) -> list[FrameType]:
-    import gc
-
     frames = []
     while awaitable is not None:
-        if type(awaitable).__name__ in ("async_generator_asend", "coroutine_wrapper"):
-            awaitable = gc.get_referents(awaitable)[0]  # these hide what they drive
+        if type(awaitable).__name__ in _HIDING_AWAITABLES:
+            awaitable = gc.get_referents(awaitable)[0]
         for frame_name, next_name in (
             ("cr_frame", "cr_await"),
             ("ag_frame", "ag_await"),
@@ -254,17 +343,18 @@ def _section(title: str, frames: list[FrameType]) -> str:
 
 
 def _after_fork() -> None:
-    """The thread is not inherited. The child's first message starts its own."""
     global _main_thread, _next_beat
-    _main_thread = _thread.get_ident()
+    _main_thread = _native("get_ident")()
     _next_beat = 0.0
-    _reporters.clear()
-    _reporter_threads.clear()
-    if line := _connections.pop("stacks", None):
-        line.close()
+    _systemd_deadlines.clear()
+    _forget_reporter()  # threads are not inherited
 
 
-_main_thread = _thread.get_ident()
+_pace = _pace_for(os.environ.get("WATCHDOG_USEC", ""))
+_main_thread = _native("get_ident")()
 if _address:
     os.register_at_fork(after_in_child=_after_fork)
-    _start_reporter()
+    try:  # noqa: SIM105 (contextlib is slow to import)
+        _sender()  # now, while the program still has descriptors and rights to spare
+    except OSError:
+        pass
