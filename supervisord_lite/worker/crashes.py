@@ -122,8 +122,10 @@ def _task_failed(name: str, error: BaseException) -> None:
 def _claim(timeout: float = 0.0) -> bool:
     """True for the first crash, which starts the clock."""
     timeout = max([timeout, *(each._timeout for each in _installed)])
+    if not timeout or sys.is_finalizing():
+        return False
     claim = object()
-    if not timeout or _crashed_pids.setdefault(os.getpid(), claim) is not claim:
+    if _crashed_pids.setdefault(os.getpid(), claim) is not claim:
         return False
     Deadline(timeout, f"still running {duration(timeout)} after an uncaught exception")
     return True

@@ -5,10 +5,11 @@ import ctypes
 import os
 import sys
 import threading
+import time
 from typing import NoReturn
 
 from supervisord_lite import heartbeat
-from supervisord_lite.text import printable
+from supervisord_lite.text import duration, printable
 
 FAILURE = 1
 # How long the last words may take: a full pipe or a held lock must not put off the exit.
@@ -80,9 +81,8 @@ class Deadline:
     """Unless cancelled within `seconds`, logs `complaint` and the stacks, and exits."""
 
     def __init__(self, seconds: float, complaint: str) -> None:
-        self._complaint = complaint
         self._backstop = ExitTimer(seconds + LAST_WORDS)
-        self._timer = threading.Timer(seconds, self._expire)
+        self._timer = threading.Timer(seconds, _expire, [complaint])
         self._timer.name = "deadline"
         self._timer.daemon = True
         with contextlib.suppress(RuntimeError):  # no more threads: the backstop must do
@@ -92,6 +92,20 @@ class Deadline:
         self._timer.cancel()
         self._backstop.cancel()
 
-    def _expire(self) -> None:
-        say(f"{self._complaint}; exiting", heartbeat.stacks())
-        exit_now()
+
+def limit_stray_threads(seconds: float) -> None:
+    """Exit if other threads keep the process alive for `seconds` after the main one has ended."""
+
+    def watch() -> None:
+        threading.main_thread().join()
+        ExitTimer(seconds + LAST_WORDS)
+        time.sleep(seconds)  # not a Deadline: by now Python 3.12 starts no more threads
+        _expire(f"threads are still running {duration(seconds)} after the program's end")
+
+    with contextlib.suppress(RuntimeError):
+        threading.Thread(target=watch, name="exit", daemon=True).start()
+
+
+def _expire(complaint: str) -> NoReturn:
+    say(f"{complaint}; exiting", heartbeat.stacks())
+    exit_now()

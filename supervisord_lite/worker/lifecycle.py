@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -27,6 +28,7 @@ from supervisord_lite.worker.exits import (
     ExitTimer,
     check_seconds,
     exit_now,
+    limit_stray_threads,
     say,
 )
 from supervisord_lite.worker.signals import StopSignals
@@ -67,6 +69,7 @@ class Lifecycle:
         self._handler_timeout = handler_timeout
         self._exit_on_crash = exit_on_crash
         self._pid: int | None = None
+        self._loop: object = None
         self._signals: StopSignals | None = None
         self._crash_handlers: CrashHandlers | None = None
         self._wants_ready: bool | None = None
@@ -135,14 +138,16 @@ class Lifecycle:
         It may run in any thread, but never inside a signal handler. If an asyncio task registers
         it, it runs in that task's loop, and may be async.
         """
+        _check_function(callback)
         loop = running_loop()
-        self._stop_callbacks.append(_in_loop(loop, callback) if loop else callback)
+        self._stop_callbacks.append(partial(self._in_loop, loop, callback) if loop else callback)
         if self._stop_begun.is_open:
             self._run_stop_callbacks()
         return callback
 
     def on_shutdown(self, handler: Callback) -> Callback:
         """Call `handler`, which may be async, as the block ends, after those registered earlier."""
+        _check_function(handler)
         self._handlers.append(handler)
         return handler
 
@@ -181,6 +186,7 @@ class Lifecycle:
             self._handlers_done.wait()
 
     async def __aenter__(self) -> Lifecycle:
+        self._loop = running_loop()
         return self.__enter__()
 
     async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
@@ -236,12 +242,25 @@ class Lifecycle:
             supervised = heartbeat.notify("STOPPING=1")
         else:
             supervised = self._signalled and heartbeat.notify("X_SV_PING=1")  # only: anyone there?
-        limit = self._drain_timeout or (None if supervised else DRAIN_TIMEOUT)
+        limit = self._own_limit(supervised)
         if limit is None:
             return
         self._timers.append(Deadline(limit, f"the stop took more than {duration(limit)}"))
         if not supervised and (self._requested or self._holds or self._handlers):
             heartbeat.notify(f"EXTEND_TIMEOUT_USEC={int((limit + LAST_WORDS) * 1e6)}")
+
+    def _own_limit(self, supervised: bool) -> float | None:
+        """A library's Lifecycle, nested in the program's, keeps to the program's limit."""
+        given = [life._drain_timeout for life in (self, *_open) if life._drain_timeout]
+        return given[0] if given else None if supervised else DRAIN_TIMEOUT
+
+    def _in_loop(self, loop: Any, callback: Callable[[], object]) -> None:
+        import asyncio
+
+        if not loop.is_closed():
+            done = asyncio.run_coroutine_threadsafe(_await_logged("stop callback", callback), loop)
+            if loop is self._loop:  # any other loop might stand still while the block ends
+                self.hold("stop callback").until(done)
 
     def _run_stop_callbacks(self) -> None:
         for callback in _drained(self._stop_callbacks):
@@ -306,21 +325,19 @@ class Lifecycle:
         for timer in self._timers:
             timer.cancel()
         if self._requested and self._timers:
-            limit = self._drain_timeout or DRAIN_TIMEOUT
-            with suppress(RuntimeError):
-                threading.Thread(target=_limit_exit, args=[limit], name="exit", daemon=True).start()
+            limit_stray_threads(self._drain_timeout or DRAIN_TIMEOUT)
 
 
-def _limit_exit(limit: float) -> None:
-    threading.main_thread().join()
-    Deadline(limit, f"threads are still running {duration(limit)} after the program's end")
+def _check_function(function: object) -> None:
+    if not callable(function):
+        raise TypeError(f"{function!r} cannot be called; pass the function itself, without ()")
 
 
 def _note_signal(number: int) -> None:
     """Runs in the signal handler, so it takes no lock."""
     supervised = "NOTIFY_SOCKET" in os.environ
     for life in _open.copy():
-        limit = life._drain_timeout or (None if supervised else DRAIN_TIMEOUT)
+        limit = life._own_limit(supervised)
         if limit and not life._stopping:  # a runaway regex lets handlers run, but no other thread
             life._timers.append(ExitTimer(limit + LAST_WORDS))
         life._stopping = life._signalled = True
@@ -349,16 +366,6 @@ async def _await_logged(what: str, function: Callable[[], object]) -> None:
             await result
     except (Exception, SystemExit):
         log_failure(what, function)
-
-
-def _in_loop(loop: Any, callback: Callable[[], object]) -> Callable[[], None]:
-    def schedule() -> None:
-        import asyncio
-
-        if not loop.is_closed():
-            asyncio.run_coroutine_threadsafe(_await_logged("stop callback", callback), loop)
-
-    return schedule
 
 
 def _after_fork() -> None:

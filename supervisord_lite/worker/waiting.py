@@ -27,24 +27,29 @@ def running_loop() -> AbstractEventLoop | None:
 
 
 class Latch:
-    """Opens once and stays open."""
+    """Opens once and stays open. Unlike an Event, it may be opened in a signal handler."""
 
     def __init__(self) -> None:
-        self._event = threading.Event()
+        self.is_open = False
         self._wakers: set[Callable[[], object]] = set()
 
-    @property
-    def is_open(self) -> bool:
-        return self._event.is_set()
-
     def open(self) -> None:
-        self._event.set()
+        self.is_open = True
         for wake in self._wakers.copy():
-            with contextlib.suppress(RuntimeError):  # its loop is closed
+            with contextlib.suppress(RuntimeError):  # woken already, or its loop is closed
                 wake()
 
     def wait(self, seconds: float | None = None) -> bool:
-        return self._event.wait(None if seconds is None else min(seconds, threading.TIMEOUT_MAX))
+        gate = threading.Lock()
+        gate.acquire()
+        wake = gate.release
+        self._wakers.add(wake)
+        try:
+            if not self.is_open:
+                gate.acquire(timeout=-1 if seconds is None else min(max(seconds, 0), 1e9))
+        finally:
+            self._wakers.discard(wake)
+        return self.is_open
 
     async def wait_async(self, seconds: float | None = None) -> bool:
         import asyncio

@@ -15,6 +15,9 @@ from supervisord_lite.worker.exits import LAST_WORDS, ExitTimer, check_seconds, 
 # The supervisor collects the stacks and kills us well within this.
 _TIME_TO_COLLECT = 2.0
 _CHECKS_PER_TIMEOUT = 4
+# Oversleeping means that the whole process was frozen, which is no fault of the work, or that the
+# work hogs the GIL. So it earns a fresh timeout, but not again and again.
+_EXCUSES = 2
 
 
 class Watchdog:
@@ -25,7 +28,7 @@ class Watchdog:
     """
 
     def __init__(self, timeout: float, on_timeout: Callable[[int], object] | None = None) -> None:
-        if on_timeout is not None and not callable(on_timeout):
+        if on_timeout is not None and not _takes_a_count(on_timeout):
             raise TypeError(f"on_timeout must be a function of one argument, not {on_timeout!r}")
         self._timeout = check_seconds("timeout", timeout)
         self._on_timeout = on_timeout or self._give_up
@@ -49,7 +52,7 @@ class Watchdog:
 
     def _watch(self) -> None:
         seen = self._reset_at
-        count = 0
+        count = excused = 0
         due = seen + self._timeout
         while True:
             before = time.monotonic()
@@ -58,10 +61,10 @@ class Watchdog:
                 return
             now = time.monotonic()
             if (reset_at := self._reset_at) != seen:
-                seen, count, due = reset_at, 0, reset_at + self._timeout
-            if now - before - nap > self._timeout / _CHECKS_PER_TIMEOUT:
-                # We overslept: the whole process was frozen, which is no fault of the work.
-                due = min(due + now - before, now + self._timeout)
+                seen, count, excused, due = reset_at, 0, 0, reset_at + self._timeout
+            if now - before - nap > self._timeout / _CHECKS_PER_TIMEOUT and excused < _EXCUSES:
+                excused += 1
+                due = now + self._timeout
             elif now >= due:
                 count += 1
                 call_logged("watchdog callback", partial(self._on_timeout, count))
@@ -75,3 +78,16 @@ class Watchdog:
                 time.sleep(_TIME_TO_COLLECT)
         finally:
             exit_now()
+
+
+def _takes_a_count(function: Callable[..., object]) -> bool:
+    """Checked now, as a callback that fails is first called in the middle of a hang."""
+    import inspect
+
+    try:
+        inspect.signature(function).bind(1)
+    except TypeError:
+        return False
+    except ValueError:
+        pass  # some built-in functions have no signature
+    return True
