@@ -4,29 +4,29 @@ import re
 import shlex
 from typing import Any
 
-from supervisord_lite.config.expand import Invalid
-from supervisord_lite.config.values import Kind, Scope, string
+from supervisord_lite.config.expand import Invalid, verbatim, without_references
+from supervisord_lite.config.values import Kind, Scope, as_typed, string
 
-# The kernel takes no longer argument, and splitting a longer string is slow.
-MAX_COMMAND_LENGTH = 128 << 10
+QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.S)
+SHELL_ONLY = re.compile(r"&&|\|\||>>|\$\(|[&|;<>`]|^\s*[A-Za-z_]\w*=")
 
-_PROTECTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|\$\{[^{}]*\}""", re.S)
-_SHELL_ONLY = re.compile(r"&&|\|\||>>|\$\(|[&|;<>`]|^\s*[A-Za-z_]\w*=")
+# The escapes that a shell knows and shlex does not.
+_ESCAPES = {"\\\n": "", "\\$": "$", "\\`": "`"}
 
 
-def _join_continued_lines(written: str) -> str:
-    return _PROTECTED.sub(lambda found: "" if found[0] == "\\\n" else found[0], written)
+def _unescape(quoted: re.Match[str]) -> str:
+    if quoted[0].startswith("'"):
+        return quoted[0]
+    return re.sub(r"(?s)\\.", lambda pair: _ESCAPES.get(pair[0], pair[0]), quoted[0])
 
 
 def _split(written: str, scope: Scope) -> list[str]:
-    if len(written) > MAX_COMMAND_LENGTH:
-        raise Invalid(f"longer than the limit of {MAX_COMMAND_LENGTH} characters")
     try:
-        words = shlex.split(string(_join_continued_lines(written), scope))
+        words = shlex.split(QUOTED.sub(_unescape, string(written, scope)))
     except ValueError as error:
         raise Invalid(f"cannot be split into words: {str(error).lower()}") from None
     # Checked before expansion, so that a `&` inside a variable's value is only text.
-    if operator := _SHELL_ONLY.search(_PROTECTED.sub("-", written)):
+    if operator := SHELL_ONLY.search(QUOTED.sub("-", without_references(written))):
         raise Invalid(
             f"'{operator[0].strip()}' needs a shell, and none runs: set shell = true, or quote it"
         )
@@ -35,7 +35,7 @@ def _split(written: str, scope: Scope) -> list[str]:
 
 def _arguments(value: Any, scope: Scope) -> tuple[str, ...]:
     if isinstance(value, list):
-        words = [str(item) if type(item) is int else string(item, scope) for item in value]
+        words = [as_typed(item, scope) for item in value]
     elif isinstance(value, str):
         words = _split(value, scope)
     else:
@@ -46,15 +46,22 @@ def _arguments(value: Any, scope: Scope) -> tuple[str, ...]:
 
 
 def _script(value: Any, _: Scope) -> tuple[str, ...]:
-    if not isinstance(value, str) or not value.strip() or "\0" in value:
+    if not isinstance(value, str):
         raise TypeError
-    return ("/bin/sh", "-c", value)
+    if not value.strip():
+        raise Invalid("names no program")
+    return ("/bin/sh", "-c", verbatim(value))
 
 
 COMMAND = Kind(
     _arguments,
     "a string, or an array of strings",
-    {"type": ["string", "array"], "items": {"type": ["string", "integer"]}},
+    {
+        "type": ["string", "array"],
+        "items": {"type": ["string", "number", "boolean"]},
+        "minItems": 1,
+        "minLength": 1,
+    },
     secret=True,
 )
 SCRIPT = Kind(_script, "a string, as shell = true", {"type": "string"}, secret=True)

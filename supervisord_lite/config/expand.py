@@ -8,6 +8,9 @@ import os
 import re
 from collections.abc import Mapping
 
+# The kernel takes no longer argument or variable.
+MAX_STRING_LENGTH = 128 << 10
+
 _REFERENCE = re.compile(r"\$\$\{|\$\{([^}]*)(\}?)")
 _VARIABLE = re.compile(r"([A-Za-z_][A-Za-z0-9_]*)(?::-(.*))?", re.S)
 _INSTANCE = re.compile(r"SV_INSTANCE(?:\+([0-9]{1,9}))?(?::0([1-9])|:-.*)?", re.S)
@@ -18,27 +21,59 @@ class Invalid(Exception):
     """A wrong value. The message is complete but for the file and key."""
 
 
-def expand(template: str, variables: Mapping[str, str]) -> str:
-    if "\0" in template:
+def _check_length(length: int) -> None:
+    if length > MAX_STRING_LENGTH:
+        raise Invalid(f"longer than the limit of {MAX_STRING_LENGTH} characters")
+
+
+def verbatim(written: str) -> str:
+    """The string itself, if a process can be given it."""
+    if "\0" in written:
         raise Invalid("holds a NUL character")
+    _check_length(len(written))
+    return written
+
+
+def _resolve(reference: re.Match[str], variables: Mapping[str, str]) -> str:
+    if reference[0] == "$${":
+        return "${"
+    inside = reference[1] if reference[2] and "${" not in reference[1] else ""
+    if "SV_WORKER" in variables and (instance := _INSTANCE.fullmatch(inside)):
+        return f"\0{instance[1] or 0},{instance[2] or 0}\0"
+    if not (variable := _VARIABLE.fullmatch(inside)):
+        raise Invalid("expected ${NAME} or ${NAME:-default}; write $${ for a literal ${")
+    name, default = variable.groups()
+    if default is not None:
+        return variables.get(name) or default
+    if name not in variables:
+        raise Invalid(f"${{{name}}} is not set in the environment")
+    return variables[name]
+
+
+def expand(template: str, variables: Mapping[str, str]) -> str:
+    if "${" not in verbatim(template):
+        return template
+    growth = 0
 
     def replace(reference: re.Match[str]) -> str:
-        if reference[0] == "$${":
-            return "${"
-        inside = reference[1] if reference[2] else ""
-        if "SV_WORKER" in variables and (instance := _INSTANCE.fullmatch(inside)):
-            return f"\0{instance[1] or 0},{instance[2] or 0}\0"
-        variable = _VARIABLE.fullmatch(inside)
-        if not variable or "${" in inside:
-            raise Invalid("expected ${NAME} or ${NAME:-default}; write $${ for a literal ${")
-        name, default = variable.groups()
-        if default is not None:
-            return variables.get(name) or default
-        if name not in variables:
-            raise Invalid(f"${{{name}}} is not set in the environment")
-        return variables[name]
+        nonlocal growth
+        value = _resolve(reference, variables)
+        growth += len(value) - len(reference[0])
+        _check_length(reference.end() + growth)
+        return value
 
-    return _REFERENCE.sub(replace, template) if "${" in template else template
+    expanded = _REFERENCE.sub(replace, template)
+    _check_length(len(expanded))
+    return expanded
+
+
+def escape(literal: str) -> str:
+    """The template that expands to exactly this."""
+    return literal.replace("${", "$${")
+
+
+def without_references(template: str) -> str:
+    return _REFERENCE.sub("-", template)
 
 
 def fill(value: str, instance: int) -> str:

@@ -5,7 +5,6 @@ import os
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from graphlib import CycleError, TopologicalSorter
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,7 +12,8 @@ from supervisord_lite import text
 from supervisord_lite.config import document
 from supervisord_lite.config.command import SCRIPT
 from supervisord_lite.config.document import Table
-from supervisord_lite.config.expand import absolute
+from supervisord_lite.config.expand import absolute, escape
+from supervisord_lite.config.order import WrongOrder, in_start_order
 from supervisord_lite.config.spec import MAX_INSTANCES, SECTIONS, Backoff, Config, Probe, WorkerSpec
 from supervisord_lite.config.tables import (
     WrongKey,
@@ -23,22 +23,27 @@ from supervisord_lite.config.tables import (
     refuse_unknown,
     table_schema,
 )
-from supervisord_lite.config.values import BOOLEAN, NAME, Kind, Scope, several, string
+from supervisord_lite.config.values import BOOLEAN, NAME, Kind, Scope, is_name, several, string
 from supervisord_lite.errors import ConfigError, missing_extra
 
 _PATTERNS = several(Kind(string, "a path or glob", {"type": "string"}))
 _TOP_LEVEL = dict.fromkeys(["include", "defaults", "workers", *SECTIONS])
 _MERGED_WITH_DEFAULTS = ("environment", "backoff", "limits")
+_IDENTITY = ("SV_WORKER", "SV_INSTANCE", "SV_RUN")
 
 
 def load(path: str, variables: Mapping[str, str] = os.environ) -> Config:
     path = os.path.abspath(path)
-    return _build(document.parse(document.read_text(path), path), path, variables)
+    return from_text(document.read_text(path), path, variables)
+
+
+def from_text(source: str, path: str, variables: Mapping[str, str] = os.environ) -> Config:
+    return _build(document.parse(source, path), path, variables)
 
 
 def from_command(command: Sequence[str], worker: Table, daemon: Table) -> Config:
     """The form without a file. The user's shell has already expanded the command."""
-    arguments = [argument.replace("${", "$${") for argument in command]
+    arguments = [escape(argument) for argument in command]
     main = {"command": arguments, "essential": True, "restart": "on-failure", **worker}
     return _build({"daemon": daemon, "workers": {"main": main}}, None, os.environ)
 
@@ -57,6 +62,7 @@ def json_schema() -> dict[str, Any]:
             "defaults": {**worker, "properties": shared},
             "workers": {
                 "type": "object",
+                "propertyNames": {"not": {"anyOf": [{"const": "all"}, {"pattern": r"[\s:/@*]"}]}},
                 "additionalProperties": {**worker, "required": ["command"]},
             },
         },
@@ -73,7 +79,7 @@ def _blaming(path: str | None) -> Iterator[None]:
 
 def _build(main: Table, path: str | None, variables: Mapping[str, str]) -> Config:
     # A daemon that is itself a worker must not pass its own identity off as its workers'.
-    inherited = {k: v for k, v in variables.items() if k not in ("SV_WORKER", "SV_INSTANCE")}
+    inherited = {k: v for k, v in variables.items() if k not in _IDENTITY}
     scope = Scope(os.path.dirname(path) if path else os.getcwd(), inherited)
     with _blaming(path):
         refuse_unknown(main, _TOP_LEVEL, "")
@@ -84,7 +90,8 @@ def _build(main: Table, path: str | None, variables: Mapping[str, str]) -> Confi
         defaults = as_table(main.get("defaults", {}), "defaults")
         if "command" in defaults:
             raise WrongKey("defaults.command", "each worker needs a command of its own")
-        read_table(WorkerSpec, defaults, _for_worker(scope, "main"), "defaults")
+        common = read_table(WorkerSpec, defaults, _for_worker(scope, "main"), "defaults")
+        personal = _naming_the_worker(defaults)
         if not main.get("workers") and "include" not in main:
             raise WrongKey("workers", "expected at least one [workers.NAME] table")
         included = _included(main.get("include", []), scope, path)
@@ -96,23 +103,48 @@ def _build(main: Table, path: str | None, variables: Mapping[str, str]) -> Confi
         own_scope = scope._replace(folder=os.path.dirname(home)) if home else scope
         for name, table in _worker_tables(tables, home).items():
             with _blaming(path):
-                shared = read_table(WorkerSpec, defaults, _for_worker(scope, name), "defaults")
+                named = read_table(WorkerSpec, personal, _for_worker(scope, name), "defaults")
             with _blaming(home):
                 if name in workers:
                     raise WrongKey(f"workers.{name}", f"already defined in {homes[name]}")
+                if len(workers) == MAX_INSTANCES:
+                    raise WrongKey("workers", f"more than the limit of {MAX_INSTANCES}")
+                shared = _merged(common, named)
                 workers[name] = _worker(name, table, shared, _for_worker(own_scope, name))
             homes[name] = home
 
     with _blaming(path):
         if (total := sum(spec.count for spec in workers.values())) > MAX_INSTANCES:
             raise WrongKey("workers", f"{total} instances are past the limit of {MAX_INSTANCES}")
-    config = Config(path=path, folder=scope.folder, workers=_in_order(workers, homes), **sections)
+    try:
+        workers = in_start_order(workers)
+    except WrongOrder as error:
+        with _blaming(homes[error.worker]):
+            raise
+    config = Config(path=path, folder=scope.folder, workers=workers, **sections)
     _require_extras(config)
     return config
 
 
 def _for_worker(scope: Scope, name: str) -> Scope:
     return scope._replace(variables=ChainMap({"SV_WORKER": name}, scope.variables))  # type: ignore[arg-type]
+
+
+def _naming_the_worker(defaults: Table) -> Table:
+    """The few defaults that must be read again for each worker."""
+
+    def naming(table: Table) -> Table:
+        return {key: value for key, value in table.items() if "${SV_WORKER" in str(value)}
+
+    return {
+        key: naming(value) if key in _MERGED_WITH_DEFAULTS else value
+        for key, value in naming(defaults).items()
+    }
+
+
+def _merged(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    tables = (key for key in _MERGED_WITH_DEFAULTS if key in below and key in above)
+    return {**below, **above, **{key: {**below[key], **above[key]} for key in tables}}
 
 
 def _included(patterns: Any, scope: Scope, path: str | None) -> list[str]:
@@ -124,15 +156,22 @@ def _included(patterns: Any, scope: Scope, path: str | None) -> list[str]:
             files.append(absolute(pattern, scope.folder))
         else:
             files += sorted(glob.glob(absolute(pattern, glob.escape(scope.folder))))
-    return [file for file in dict.fromkeys(files) if file != path]
+    once = {os.path.realpath(path or "/"): ""}
+    for file in files:
+        once.setdefault(os.path.realpath(file), file)
+        # Opening a named pipe would hang the daemon.
+        if not os.path.isfile(file):
+            raise WrongKey("include", f"{file} is not a file")
+    return list(once.values())[1:]
 
 
 def _read_included(path: str) -> Table:
     tables = document.parse(document.read_text(path), path)
     with _blaming(path):
         refuse_unknown(tables, _TOP_LEVEL, "")
-        for key in tables.keys() - {"workers"}:
-            raise WrongKey(key, "an included file may hold only [workers.NAME] tables")
+        for key in tables:
+            if key != "workers":
+                raise WrongKey(key, "an included file may hold only [workers.NAME] tables")
     return tables
 
 
@@ -144,7 +183,7 @@ def _worker_tables(tables: Table, path: str | None) -> Table:
         for name in workers:
             if name == "all":
                 raise WrongKey("workers.all", "'all' means every worker; choose another name")
-            if read_value(NAME, name, Scope("/", {}), f"workers.{name}") != name:
+            if not is_name(name):
                 raise WrongKey(f"workers.{name}", f"expected {NAME.expected}")
     return workers
 
@@ -155,16 +194,17 @@ def _worker(name: str, table: Any, defaults: dict[str, Any], scope: Scope) -> Wo
     shell_by_default = defaults.get("shell", False) and isinstance(own.get("command"), str)
     shell = read_value(BOOLEAN, own.get("shell", shell_by_default), scope, f"{where}.shell")
     script = own.pop("command", None) if shell else None
-    values = {"directory": scope.folder, **defaults, **read_table(WorkerSpec, own, scope, where)}
+    values = _merged(defaults, read_table(WorkerSpec, own, scope, where))
+    values = {"directory": scope.folder, **values, "shell": shell}
     if script is not None:
         values["command"] = read_value(SCRIPT, script, scope, f"{where}.command")
     if "command" not in values:
         raise WrongKey(f"{where}.command", "required: the program to run")
 
-    for key in defaults.keys() & _MERGED_WITH_DEFAULTS:
-        values[key] = {**defaults[key], **values[key]}
     for key in defaults.keys() & {"depends_on", "after"} - own.keys():
-        values[key] = tuple(other for other in values[key] if other != name)
+        # What all the others wait for waits neither for itself nor for its like.
+        if {name, *(f"@{tag}" for tag in values.get("tags", ()))} & set(values[key]):
+            del values[key]
     if "backoff" in values:
         values["backoff"] = Backoff(**values["backoff"])
     if "probe" in values:
@@ -185,28 +225,6 @@ def _check_together(spec: WorkerSpec, where: str) -> None:
     if spec.readiness == "uptime" and spec.min_uptime >= spec.start_timeout:
         timeout = text.duration(spec.start_timeout)
         raise WrongKey(f"{where}.min_uptime", f"must be below start_timeout ({timeout})")
-
-
-def _in_order(
-    workers: dict[str, WorkerSpec], homes: dict[str, str | None]
-) -> dict[str, WorkerSpec]:
-    for name, spec in workers.items():
-        for other in spec.predecessors:
-            if other not in workers:
-                key = "depends_on" if other in spec.depends_on else "after"
-                problem = f"there is no worker '{other}'{text.suggestion(other, workers)}"
-                with _blaming(homes[name]):
-                    raise WrongKey(f"workers.{name}.{key}", problem)
-    sorter = TopologicalSorter[str]({name: () for name in workers})
-    for name, spec in workers.items():
-        sorter.add(name, *spec.predecessors)
-    try:
-        return {name: workers[name] for name in sorter.static_order()}
-    except CycleError as error:
-        cycle = error.args[1][::-1]
-        key = "depends_on" if cycle[1] in workers[cycle[0]].depends_on else "after"
-        with _blaming(homes[cycle[0]]):
-            raise WrongKey(f"workers.{cycle[0]}.{key}", f"a cycle: {' -> '.join(cycle)}") from None
 
 
 def _require_extras(config: Config) -> None:

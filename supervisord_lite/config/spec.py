@@ -53,7 +53,7 @@ class WorkerSpec(Struct, frozen=True, kw_only=True):
     directory: Annotated[str, Setting(PATH, "The working directory.", live=False)] = "/"
     environment: Annotated[
         dict[str, str], Setting(kinds.ENVIRONMENT, "Variables to set.", live=False)
-    ] = {}  # noqa: RUF012 - msgspec copies it
+    ] = {}
     env_file: Annotated[
         tuple[str, ...], Setting(several(PATH), "Dotenv files, read at each spawn.", live=False)
     ] = ()
@@ -62,7 +62,7 @@ class WorkerSpec(Struct, frozen=True, kw_only=True):
     umask: Annotated[int | None, Setting(kinds.UMASK, "The file mode mask.", live=False)] = None
     limits: Annotated[
         dict[str, int], Setting(kinds.LIMITS, "Resource limits, soft and hard.", live=False)
-    ] = {}  # noqa: RUF012
+    ] = {}
     autostart: Annotated[bool, Setting(BOOLEAN, "Start with the daemon.")] = True
 
     heartbeat_timeout: Annotated[
@@ -106,10 +106,12 @@ class WorkerSpec(Struct, frozen=True, kw_only=True):
 
     tags: Annotated[tuple[str, ...], Setting(several(NAME), "Groups, addressed as @tag.")] = ()
     depends_on: Annotated[
-        tuple[str, ...], Setting(several(NAME), "Start once these are ready; stop before them.")
+        tuple[str, ...],
+        Setting(several(kinds.NAME_OR_TAG), "Start once these are ready; stop before them."),
     ] = ()
     after: Annotated[
-        tuple[str, ...], Setting(several(NAME), "As depends_on, but go ahead if they fail.")
+        tuple[str, ...],
+        Setting(several(kinds.NAME_OR_TAG), "As depends_on, but go ahead if they fail."),
     ] = ()
 
     log_format: Annotated[

@@ -22,7 +22,7 @@ class Setting(NamedTuple):
 
 class WrongKey(Exception):
     def __init__(self, key: str, problem: object) -> None:
-        super().__init__(f"{key}: {problem}")
+        super().__init__(text.printable(f"{key[:250]}: {problem}"))
 
 
 @cache
@@ -40,9 +40,8 @@ def as_table(value: Any, where: str) -> dict[str, Any]:
 def refuse_unknown(table: Mapping[str, Any], known: Mapping[str, Any], where: str) -> None:
     for key in table:
         if key not in known:
-            raise WrongKey(
-                f"{where}.{key}".lstrip("."), "unknown key" + text.suggestion(key, known)
-            )
+            hint = text.suggestion(key, known) or f"; expected {text.listed(known, most=10)}"
+            raise WrongKey(f"{where}.{key}" if where else key, "unknown key" + hint)
 
 
 def read_value(kind: Kind, value: Any, scope: Scope, key: str) -> Any:
@@ -51,9 +50,15 @@ def read_value(kind: Kind, value: Any, scope: Scope, key: str) -> Any:
     except Invalid as error:
         raise WrongKey(key, error) from None
     except (TypeError, ValueError, OverflowError):
-        hidden = kind.secret or isinstance(value, dict | list)
-        shown = "" if hidden else f", not {str(value).lower() if value is True else value!r:.60}"
+        shown = "" if kind.secret else _instead(value)
         raise WrongKey(key, f"expected {kind.expected}{shown}") from None
+
+
+def _instead(value: Any) -> str:
+    # A table may be a misplaced `environment`, and Python refuses to print a huge integer.
+    if isinstance(value, dict | list) or (isinstance(value, int) and value.bit_length() > 64):
+        return ""
+    return f', not "{value:.60}"' if isinstance(value, str) else f", not {str(value).lower()}"
 
 
 def read_table(

@@ -1,6 +1,7 @@
 """The kinds of value that settings take: how each is read, and how it is described."""
 
 import grp
+import math
 import pwd
 import re
 import resource
@@ -38,6 +39,13 @@ def string(value: Any, scope: Scope) -> str:
     return expand(value, scope.variables)
 
 
+def as_typed(value: Any, scope: Scope) -> str:
+    """What a process is given for a string, a number or a boolean."""
+    if isinstance(value, Decimal):
+        return value.typed
+    return str(value).lower() if isinstance(value, int) else string(value, scope)
+
+
 def _word(value: Any, scope: Scope) -> str:
     """A number or a string, as text. A boolean is neither."""
     if isinstance(value, int | float) and not isinstance(value, bool):
@@ -45,8 +53,19 @@ def _word(value: Any, scope: Scope) -> str:
     return string(value, scope).strip()
 
 
-def _simple(parse: Callable[[str], Any], expected: str, *types: str) -> Kind:
-    return Kind(lambda value, scope: parse(_word(value, scope)), expected, {"type": list(types)})
+def _simple(parse: Callable[[str], Any], expected: str, *types: str, **rules: Any) -> Kind:
+    schema = {"type": list(types), **rules}
+    return Kind(lambda value, scope: parse(_word(value, scope)), expected, schema)
+
+
+def _pattern(literal: str) -> str:
+    """For the schema, which cannot know what a reference will expand to."""
+    return rf"^\s*(?:{literal})\s*$|\$\{{"
+
+
+def _any_case(*words: str) -> str:
+    """JSON Schema's patterns have no flag for it."""
+    return re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", "|".join(words))
 
 
 _SECONDS = {
@@ -83,7 +102,7 @@ def _positive_duration(written: str) -> float:
 
 def parse_size(written: str) -> int:
     found = re.fullmatch(rf"({_NUMBER})\s*(?:([kmgt])i?)?b?", written.strip().lower())
-    if not found or len(written) > 20:
+    if not found or len(written) > 30:
         raise ValueError
     return int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
 
@@ -110,7 +129,9 @@ def integer(lowest: int, highest: int) -> Kind:
             raise ValueError
         return int(written)
 
-    return _simple(parse, f"a whole number from {lowest} to {highest}", "integer", "string")
+    expected = f"a whole number from {lowest} to {highest}"
+    rules = {"minimum": lowest, "maximum": highest, "pattern": _pattern("[+0-9_]+")}
+    return _simple(parse, expected, "integer", "string", **rules)
 
 
 def choice(*options: str) -> Kind:
@@ -120,7 +141,10 @@ def choice(*options: str) -> Kind:
             raise ValueError
         return chosen
 
-    return Kind(read, "one of " + ", ".join(f'"{o}"' for o in options), {"enum": list(options)})
+    # Editors complete from the enum.
+    spelt_otherwise = {"type": "string", "pattern": _pattern(_any_case(*options))}
+    schema = {"anyOf": [{"enum": list(options)}, spelt_otherwise]}
+    return Kind(read, "one of " + ", ".join(f'"{option}"' for option in options), schema)
 
 
 def several(kind: Kind) -> Kind:
@@ -134,14 +158,23 @@ def several(kind: Kind) -> Kind:
     return Kind(read, f"{kind.expected}, or an array of them", schema)
 
 
+_NO_AND_YES = ("false", "true", "no", "yes", "off", "on", "0", "1")
+
+
+def parse_boolean(written: str) -> bool:
+    return _NO_AND_YES.index(written.strip().lower()) % 2 == 1
+
+
 def _boolean(value: Any, scope: Scope) -> bool:
-    if isinstance(value, bool):
-        return value
-    return bool(("false", "true").index(string(value, scope).strip().lower()))
+    return value if isinstance(value, bool) else parse_boolean(string(value, scope))
 
 
-def _name(written: str) -> str:
-    if not re.fullmatch(r"\w[\w.+-]*", written) or len(written.encode()) > 100:
+def is_name(written: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.+-]*", written)) and len(written.encode()) <= 100
+
+
+def _name(written: str, prefix: str = "") -> str:
+    if not is_name(written.removeprefix(prefix)):
         raise ValueError
     return written
 
@@ -177,7 +210,7 @@ def _account(look_up: Callable[[str], object], noun: str) -> Kind:
             if not (written.isdecimal() and int(written) < 2**32 - 1):
                 look_up(written)
         except KeyError:
-            raise Invalid(f"there is no {noun} '{written}' on this machine") from None
+            raise Invalid(f"there is no {noun} '{written:.60}' on this machine") from None
         return written
 
     return _simple(parse, f"a {noun} name or number", "string", "integer")
@@ -191,13 +224,8 @@ def _environment(value: Any, scope: Scope) -> dict[str, str]:
         if not name or "=" in name or "\0" in name:
             raise Invalid("a variable's name cannot be empty or hold '='")
         try:
-            if isinstance(item, Decimal):
-                variables[name] = item.typed
-            else:
-                variables[name] = (
-                    str(item).lower() if isinstance(item, int) else string(item, scope)
-                )
-        except TypeError:
+            variables[name] = as_typed(item, scope)
+        except (TypeError, ValueError):
             raise Invalid(f"{name}: expected a string, a number or a boolean") from None
         except Invalid as error:
             raise Invalid(f"{name}: {error}") from None
@@ -209,6 +237,11 @@ RESOURCES = {
     for name in dir(resource)
     if name.startswith("RLIMIT_") and name != "RLIMIT_OFILE"
 }
+# Read as a size, cpu = "5m" would be two months.
+_LIMIT_UNITS: dict[str, tuple[Callable[[str], float], str]] = {
+    "cpu": (parse_duration, "a duration"),
+    "rttime": (int, "a number of microseconds"),
+}
 
 
 def _limits(value: Any, scope: Scope) -> dict[str, int]:
@@ -218,10 +251,15 @@ def _limits(value: Any, scope: Scope) -> dict[str, int]:
     for name, item in value.items():
         if name not in RESOURCES:
             raise Invalid(f"unknown limit '{name}'{text.suggestion(name, RESOURCES)}")
-        written = _word(item, scope).lower()
-        limits[name] = resource.RLIM_INFINITY if written == "unlimited" else parse_size(written)
-        if limits[name] >= 2**63:
-            raise ValueError
+        parse, expected = _LIMIT_UNITS.get(name, (parse_size, 'a number, a size such as "1GB"'))
+        try:
+            written = _word(item, scope).lower()
+            limit = math.ceil(parse(written)) if written != "unlimited" else None
+            if limit is not None and not 0 <= limit < 2**63:
+                raise ValueError
+        except (TypeError, ValueError):
+            raise Invalid(f'{name}: expected {expected} or "unlimited"') from None
+        limits[name] = resource.RLIM_INFINITY if limit is None else limit
     return limits
 
 
@@ -252,20 +290,45 @@ def _jobs_url(value: Any, scope: Scope) -> str:
 
 
 _DURATION = 'a duration such as 30, "250ms" or "1m30s"'
-BOOLEAN = Kind(_boolean, "true or false", {"type": ["boolean", "string"]})
-DURATION = _simple(parse_duration, _DURATION, "number", "string")
-TIMEOUT = _simple(_positive_duration, _DURATION + ", above 0", "number", "string")
+_SPAN = rf"{_NUMBER}|(?:{_NUMBER}\s*[A-Za-z]+\s*)+"
+_BYTES = _pattern(rf"{_NUMBER}\s*(?:[kmgtKMGT][iI]?)?[bB]?")
+BOOLEAN = Kind(
+    _boolean,
+    "true or false",
+    {"type": ["boolean", "string"], "pattern": _pattern(_any_case(*_NO_AND_YES))},
+)
+DURATION = _simple(
+    parse_duration, _DURATION, "number", "string", minimum=0, pattern=_pattern(_SPAN)
+)
+TIMEOUT = _simple(
+    _positive_duration,
+    _DURATION + ", of 1ms or more",
+    "number",
+    "string",
+    exclusiveMinimum=0,
+    pattern=_pattern(_SPAN),
+)
 TIMEOUT_OR_OFF = _simple(
     lambda written: "off" if written.lower() == "off" else _positive_duration(written),
     f'{TIMEOUT.expected}, or "off"',
     "number",
     "string",
+    exclusiveMinimum=0,
+    pattern=_pattern(f"{_SPAN}|{_any_case('off')}"),
 )
-SIZE = _simple(parse_size, 'a size such as "50MB"', "integer", "string")
-MEMORY = _simple(_memory, 'a size such as "512MB", of 1MB or more', "integer", "string")
+SIZE = _simple(parse_size, 'a size such as "50MB"', "number", "string", minimum=0, pattern=_BYTES)
+MEMORY = _simple(
+    _memory,
+    'a size such as "512MB", of 1MB or more',
+    "number",
+    "string",
+    minimum=1 << 20,
+    pattern=_BYTES,
+)
 SIGNAL = _simple(parse_signal, 'a signal such as "TERM"', "string", "integer")
-FACTOR = _simple(_factor, "a number from 1 to 1000", "number", "string")
+FACTOR = _simple(_factor, "a number from 1 to 1000", "number", "string", minimum=1, maximum=1000)
 NAME = _simple(_name, "a name of up to 100 letters, digits, '_', '.', '+' and '-'", "string")
+NAME_OR_TAG = _simple(lambda written: _name(written, "@"), "a worker's name or @tag", "string")
 PATH = Kind(lambda value, at: absolute(string(value, at), at.folder), "a path", {"type": "string"})
 UMASK = Kind(_umask, 'an octal string such as "022"', {"type": ["string", "integer"]})
 USER = _account(pwd.getpwnam, "user")
