@@ -1,0 +1,75 @@
+"""Who holds a job: enough for another worker to tell whether that process is gone."""
+
+import json
+import os
+import socket
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Holder:
+    host: str
+    space: str  # the boot and the pid namespace, outside which `pid` means nothing
+    pid: int
+    born: int | None  # tells the process from a later one with its pid
+    instance: str
+    slot: str
+    run: str
+    allowed: float  # by this long after its start, the holder's timer has ended the job
+
+    @classmethod
+    def this_process(cls, allowed: float) -> "Holder":
+        variable = os.environ.get
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return cls(
+            host=socket.gethostname(),
+            space=f"{boot} {os.stat('/proc/self/ns/pid').st_ino}",
+            pid=os.getpid(),
+            born=birth("self"),
+            instance=f"{variable('SV_WORKER', '')}:{variable('SV_INSTANCE', '')}".strip(":"),
+            slot=variable("SV_SLOT", ""),
+            run=variable("SV_RUN", ""),
+            allowed=allowed,
+        )
+
+    @classmethod
+    def from_json(cls, text: str) -> "Holder":
+        stored = json.loads(text)
+        return cls(*(stored[field.name] for field in fields(cls)))
+
+    def as_json(self) -> str:
+        return json.dumps(vars(self), separators=(",", ":"))
+
+    @property
+    def worker(self) -> str:
+        return self.instance.rpartition(":")[0]
+
+    @property
+    def name(self) -> str:
+        return f"{self.instance or 'worker'} (pid {self.pid} on {self.host})"
+
+    def sees_alive(self, other: "Holder") -> bool | None:
+        """None if this process cannot tell."""
+        # /proc may belong to another pid namespace than ours.
+        if other.space != self.space or birth(self.pid) != self.born:
+            return None
+        if (born := birth(other.pid)) is not None:
+            return born == other.born
+        try:
+            os.kill(other.pid, 0)
+        except PermissionError:
+            return None  # another user's, which /proc may hide
+        except ProcessLookupError:
+            pass
+        return False
+
+
+def birth(pid: int | str) -> int | None:
+    """When the process began, in clock ticks since the boot. None once it has ended."""
+    try:
+        status = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    state, threads, began = status[0], status[17], status[19]
+    return None if state in b"ZX" and int(threads) <= 1 else int(began)

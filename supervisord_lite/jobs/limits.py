@@ -1,0 +1,37 @@
+"""What may be stored."""
+
+import json
+
+from supervisord_lite.errors import UsageError
+from supervisord_lite.text import size
+
+PAYLOAD_LIMIT = 1024 * 1024
+NAME_LIMIT = 250
+
+
+class Refused(UsageError, ValueError, TypeError):
+    """A payload, key or name cannot be stored. Like `json`, it may be either kind of error."""
+
+
+def check_name(what: str, name: object) -> str:
+    if not isinstance(name, str):
+        raise Refused(f"{what} must be a string, not {type(name).__name__}")
+    if not 0 < len(name) <= NAME_LIMIT:
+        raise Refused(f"{what} must have 1 to {NAME_LIMIT} characters, not {len(name)}")
+    if "\0" in name or name.encode(errors="replace").decode() != name:
+        raise Refused(f"{what} must be valid Unicode with no NUL character")
+    return name
+
+
+def payload_text(payload: object) -> str:
+    try:
+        text = json.dumps(payload, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        length = len(text.encode())
+    except (TypeError, ValueError, RecursionError) as error:
+        raise Refused(f"the payload is not JSON: {error}") from None
+    if length > PAYLOAD_LIMIT:
+        raise Refused(
+            f"the payload is {length:,} bytes of JSON and the limit is {size(PAYLOAD_LIMIT)}: "
+            "store the data elsewhere and put a reference to it"
+        )
+    return text

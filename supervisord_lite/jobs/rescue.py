@@ -1,0 +1,151 @@
+"""Decides whether a job's holder is gone, and whether the job is to blame."""
+
+import json
+import os
+import socket
+from dataclasses import dataclass
+from typing import Any
+
+from supervisord_lite import heartbeat
+from supervisord_lite.jobs.failures import Failure
+from supervisord_lite.jobs.holder import Holder
+from supervisord_lite.jobs.ledger import Held
+from supervisord_lite.jobs.timer import uptime
+
+Incident = dict[str, Any]
+
+_ANSWER_TIME = 2.0
+# The daemon files the incident of a child that it killed just after the kill.
+_FILING_TIME = 1.0
+_OUTPUT_LIMIT = 4000
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """Names one claim, and says when it was asked for by the claimant's clocks."""
+
+    loop: str
+    uptime: float
+    time: float
+
+    def __str__(self) -> str:
+        return f"{self.loop} {self.uptime!r} {self.time!r}"
+
+    @classmethod
+    def parse(cls, owner: str) -> "Ticket":
+        loop, since_boot, time = owner.split()[:3]
+        return cls(loop, float(since_boot), float(time))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The daemon's account of a run."""
+
+    state: str = "unknown"
+    requested: bool = False
+    incidents: tuple[Incident, ...] = ()
+
+
+@dataclass(frozen=True)
+class Free:
+    """The job may be taken back. With no `failure`, its attempt is refunded."""
+
+    failure: Failure | None
+
+
+class Rescuer:
+    def __init__(self, me: Holder) -> None:
+        self._me = me
+        self._first_missed: dict[str, float] = {}
+        self._strangers: set[str] = set()
+
+    def keep_only(self, held: list[Held]) -> None:
+        owners = {job.owner for job in held}
+        self._first_missed = {k: v for k, v in self._first_missed.items() if k in owners}
+        if len(self._strangers) > 2 * len(held) + 1000:
+            self._strangers.clear()
+
+    def examine(self, job: Held, *, trust_leases: bool) -> Free | None:
+        me, holder, ticket = self._me, Holder.from_json(job.holder), Ticket.parse(job.owner)
+        alive = me.sees_alive(holder)
+        # The database's clock may have been set forward. That of a neighbour's timer was not.
+        if alive and uptime() < ticket.uptime + holder.allowed:
+            return None
+        expired = trust_leases and job.lease_left <= 0
+        replaced = not alive and bool(me.slot) and holder.slot == me.slot and holder.run != me.run
+        related = not alive and bool(me.run) and holder.worker == me.worker
+        if not (expired or replaced or (related and holder.run not in self._strangers)):
+            return None
+
+        outcome = ask(holder.run) if related or replaced else Outcome()
+        if outcome is None:  # the daemon is busy or frozen, and knows what we need
+            if not (expired or self._missed_for(job) > 5 * _ANSWER_TIME):
+                return None
+            outcome = Outcome()
+        elif outcome.state == "unknown":
+            self._strangers.add(holder.run)
+        incidents = [each for each in outcome.incidents if _concerns(each, ticket)]
+        if expired or replaced or outcome.state == "ended":
+            return judge(holder, outcome, incidents)
+        if alive is False and holder.run == me.run:  # a sibling in a pool, or a shell's loop
+            own = [each for each in incidents if each.get("pid") == holder.pid]
+            if own or self._missed_for(job) > _FILING_TIME:
+                return judge(holder, outcome, own)
+        return None
+
+    def _missed_for(self, job: Held) -> float:
+        return uptime() - self._first_missed.setdefault(job.owner, uptime())
+
+
+def _concerns(incident: Incident, ticket: Ticket) -> bool:
+    # A run may go on taking jobs for a moment after it was found too big.
+    return bool(incident["time"] >= ticket.time or incident["reason"] == "memory")
+
+
+def judge(holder: Holder, outcome: Outcome, incidents: list[Incident]) -> Free:
+    """Only a stop that is known to have been asked for is refunded, so that a job which takes its
+    whole container down cannot do so for ever. `incidents` is newest first."""
+    charged = [each for each in incidents if each["reason"] != "drain-timeout"]
+    blamed = next(
+        (each for each in charged if each.get("pid") == holder.pid or each["reason"] == "memory"),
+        incidents[0] if incidents else None,  # what ended the run, not what befell a sibling
+    )
+    if blamed is None and not outcome.requested:
+        if outcome.state == "unknown":
+            reason, summary = "lost", "the worker vanished, or the job outlasted its timeout"
+        else:
+            reason, summary = "crash", "the worker's process ended in the middle of the job"
+        return Free(Failure(reason, summary, summary, holder.name))
+    if blamed is None or blamed["reason"] == "drain-timeout":
+        return Free(None)
+    summary = blamed.get("reading") or f"the worker's run ended: {blamed['reason']}"
+    evidence = blamed.get("stack") or (blamed.get("output") or "")[-_OUTPUT_LIMIT:]
+    error = f"{summary}\n{evidence}".rstrip()
+    return Free(Failure(blamed["reason"], summary, error, holder.name, blamed))
+
+
+def ask(run: str) -> Outcome | None:
+    """None if there is a daemon but it gave no answer."""
+    address = os.environ.get("SV_QUERY_SOCKET")
+    if not address:
+        return Outcome()
+    token = os.path.basename(os.environ.get("NOTIFY_SOCKET", ""))
+    deadline = uptime() + _ANSWER_TIME
+    answer = b""
+    try:
+        with socket.socket(socket.AF_UNIX) as line:
+            line.settimeout(0.05)
+            line.connect(address)
+            line.sendall(f"outcome {token} {run}\n".encode(), socket.MSG_NOSIGNAL)
+            while not answer.endswith(b"\n") and uptime() < deadline:
+                heartbeat.beat()
+                try:
+                    if not (part := line.recv(1 << 20)):
+                        break
+                    answer += part
+                except TimeoutError:
+                    continue
+        told = json.loads(answer)
+    except (OSError, ValueError):
+        return None
+    return Outcome(told["state"], bool(told.get("requested")), tuple(told.get("incidents", ())))
