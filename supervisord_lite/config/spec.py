@@ -21,6 +21,7 @@ from supervisord_lite.config.values import (
 )
 
 MAX_INSTANCES = 10_000
+MAX_LOG_BACKUPS = 1000
 DEFAULT_HEARTBEAT_TIMEOUT = 30.0
 ESSENTIAL_MAX_RESTARTS = 5
 PROBE_INTERVALS_PER_TIMEOUT = 3
@@ -120,7 +121,7 @@ class WorkerSpec(Struct, frozen=True, kw_only=True):
     log_max_size: Annotated[
         int, Setting(kinds.SIZE, "Rotate a log file at this size; 0 never rotates.")
     ] = 50 << 20
-    log_backups: Annotated[int, Setting(integer(0, 1000), "Rotated files to keep.")] = 5
+    log_backups: Annotated[int, Setting(integer(0, MAX_LOG_BACKUPS), "Rotated files to keep.")] = 5
     log_file: Annotated[
         str | None, Setting(PATH, "Where output goes: a file, /dev/stdout or /dev/stderr.")
     ] = None

@@ -1,0 +1,59 @@
+"""The config that an importer is building, with its remarks."""
+
+import re
+import unicodedata
+from itertools import count
+
+from supervisord_lite import text
+from supervisord_lite.config import document
+from supervisord_lite.config.document import Table
+from supervisord_lite.config.spec import MAX_INSTANCES
+from supervisord_lite.config.values import is_name
+from supervisord_lite.errors import ConfigError
+
+
+def read_source(path: str) -> str:
+    source = re.sub(r"\r\n?", "\n", document.read_text(path))
+    if "\0" in source:
+        raise ConfigError(f"{path}: holds a NUL character; save the file as UTF-8 text")
+    if re.search("[\ud800-\udfff]", path):
+        raise ConfigError(f"{path!r}: TOML cannot hold a path that is not UTF-8")
+    return source
+
+
+class Draft:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.daemon: Table = {}
+        self.defaults: Table = {}
+        self.workers: dict[str, Table] = {}
+        self.variables: set[str] = set()  # that the daemon's environment must have
+        self._places: dict[str, dict[str, None]] = {}
+
+    def remark(self, place: str, message: str) -> None:
+        self._places.setdefault(message, {})[place] = None
+
+    def remarks(self) -> list[str]:
+        """Each message once, so that forty programs with one habit cost one line."""
+        return [
+            text.printable(f"{', '.join(places)}: {message}")
+            for message, places in self._places.items()
+        ]
+
+    def free_name(self, wanted: str, place: str) -> str:
+        if len(self.workers) == MAX_INSTANCES:
+            raise ConfigError(f"{self.path}: more than the limit of {MAX_INSTANCES} workers")
+        name = valid_name(wanted)
+        if name == "all" or name in self.workers:
+            numbered = (f"{name}-{number}" for number in count(2))
+            name = next(other for other in numbered if other not in self.workers)
+        if name != wanted:
+            self.remark(place, f"that name is taken or not allowed, so the worker is '{name}'")
+        return name
+
+
+def valid_name(wanted: str) -> str:
+    if is_name(wanted):
+        return wanted
+    name = re.sub(r"^\W|[^\w.+-]", "_", unicodedata.normalize("NFC", wanted))
+    return name.encode()[:90].decode(errors="ignore") or "_"
