@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import unicodedata
 from typing import Any
 
 from supervisord_lite.config.expand import Invalid, verbatim, without_references
@@ -9,6 +10,8 @@ from supervisord_lite.config.values import Kind, Scope, as_typed, string
 
 QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.S)
 SHELL_ONLY = re.compile(r"&&|\|\||>>|\$\(|[&|;<>`]|^\s*[A-Za-z_]\w*=")
+# What looks like a space and parts no words; it comes with text pasted from a web page.
+FALSE_SPACE = re.compile("[\u00a0\u2000-\u200a\u202f\u3000]")
 
 # The escapes that a shell knows and shlex does not.
 _ESCAPES = {"\\\n": "", "\\$": "$", "\\`": "`"}
@@ -26,7 +29,12 @@ def _split(written: str, scope: Scope) -> list[str]:
     except ValueError as error:
         raise Invalid(f"cannot be split into words: {str(error).lower()}") from None
     # Checked before expansion, so that a `&` inside a variable's value is only text.
-    if operator := SHELL_ONLY.search(QUOTED.sub("-", without_references(written))):
+    unquoted = QUOTED.sub("-", without_references(written))
+    if space := FALSE_SPACE.search(unquoted):
+        raise Invalid(
+            f"holds a {unicodedata.name(space[0]).lower()}: type a plain one, or quote it"
+        )
+    if operator := SHELL_ONLY.search(unquoted):
         raise Invalid(
             f"'{operator[0].strip()}' needs a shell, and none runs: set shell = true, or quote it"
         )

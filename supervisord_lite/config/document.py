@@ -12,6 +12,13 @@ MAX_FILE_SIZE = 4 << 20
 
 Table = dict[str, Any]
 
+# Faults that the eye cannot find from a line and column.
+_LOOKALIKES = {
+    "\u00a0": "a no-break space",
+    "\r": "a line that ends in CR alone",
+    **dict.fromkeys("\u2018\u2019\u201c\u201d", "a curly quote"),
+}
+
 
 class Decimal(float):
     """Remembers how it was typed, so that `VERSION = 1.10` reaches a worker as 1.10."""
@@ -45,7 +52,9 @@ def parse(source: str, path: str) -> Table:
     try:
         return tomli.loads(source, parse_float=Decimal)
     except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{path}: not valid TOML: {error}") from None
+        found = error.doc[error.pos :][:1] if isinstance(error, tomli.TOMLDecodeError) else ""
+        cause = f": found {_LOOKALIKES[found]}" if found in _LOOKALIKES else ""
+        raise ConfigError(f"{path}: not valid TOML: {error}{cause}") from None
 
 
 def read_table(path: str, name: str) -> Table:

@@ -15,6 +15,7 @@ from supervisord_lite.config.document import Decimal
 from supervisord_lite.config.expand import Invalid, absolute, expand, fill
 
 MAX_DURATION = 3650 * 86400
+MAX_NAME_BYTES = 100
 
 
 class Scope(NamedTuple):
@@ -170,13 +171,16 @@ def _boolean(value: Any, scope: Scope) -> bool:
 
 
 def is_name(written: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.+-]*", written)) and len(written.encode()) <= 100
+    return bool(re.fullmatch(r"\w[\w.+-]*", written)) and len(written.encode()) <= MAX_NAME_BYTES
 
 
-def _name(written: str, prefix: str = "") -> str:
-    if not is_name(written.removeprefix(prefix)):
-        raise ValueError
-    return written
+def _name(expected: str, prefix: str = "") -> Kind:
+    def read(value: Any, scope: Scope) -> str:
+        if not is_name((written := string(value, scope)).removeprefix(prefix)):
+            raise ValueError
+        return written
+
+    return Kind(read, expected, {"type": "string"})
 
 
 def _factor(written: str) -> float:
@@ -271,7 +275,7 @@ def _checked(check: Callable[[str], object], expected: str, *, secret: bool = Fa
         check(fill(written, 0))
         return written
 
-    return Kind(read, expected, {"type": "string"}, secret)
+    return Kind(read, expected, {"type": ["string", "integer"]}, secret)
 
 
 def _http_url(written: str) -> None:
@@ -327,8 +331,8 @@ MEMORY = _simple(
 )
 SIGNAL = _simple(parse_signal, 'a signal such as "TERM"', "string", "integer")
 FACTOR = _simple(_factor, "a number from 1 to 1000", "number", "string", minimum=1, maximum=1000)
-NAME = _simple(_name, "a name of up to 100 letters, digits, '_', '.', '+' and '-'", "string")
-NAME_OR_TAG = _simple(lambda written: _name(written, "@"), "a worker's name or @tag", "string")
+NAME = _name("a name of up to 100 letters, digits, '_', '.', '+' and '-'")
+NAME_OR_TAG = _name("a worker's name or @tag", prefix="@")
 PATH = Kind(lambda value, at: absolute(string(value, at), at.folder), "a path", {"type": "string"})
 UMASK = Kind(_umask, 'an octal string such as "022"', {"type": ["string", "integer"]})
 USER = _account(pwd.getpwnam, "user")

@@ -36,6 +36,8 @@ from tests.config.support import PATH, config, one_worker, refusal, worker
         ('directory = "${A"', "directory: expected ${NAME} or ${NAME:-default}"),
         ('directory = "${A:-${B}}"', "directory: expected ${NAME} or ${NAME:-default}"),
         ('directory = "a\\u0000"', "directory: holds a NUL"),
+        ('command = "a\u00a0b"', "command: holds a no-break space"),
+        ("tags = 0", "tags: expected a name"),
         ('command = ""', "command: names no program"),
         ("command = []", "command: names no program"),
         ('command = "a \'b"', "command: cannot be split into words: no closing quotation"),
@@ -113,6 +115,14 @@ def test_an_error_never_shows_a_value_from_environment(lines):
 )
 def test_an_error_is_one_line_with_no_terminal_escapes(lines):
     assert refusal(worker, lines).isprintable()
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [("a =\u00a01", "no-break space"), ("a = \u201cx\u201d", "curly quote"), ("a = 1\rb", "CR")],
+)
+def test_a_character_that_looks_right_is_named(source, cause):
+    assert cause in refusal(config, source)
 
 
 def test_an_unreadable_file_is_named(tmp_path):

@@ -69,6 +69,10 @@ def test_a_repeated_or_reserved_name_is_remarked_on(procfile):
     assert "the worker is 'all-2'" in remarks
 
 
+def test_a_space_that_parts_no_words_is_remarked_on(procfile):
+    assert "a: holds a no-break space" in imported(procfile("a: x\u00a0y"))[1]
+
+
 def test_the_output_holds_no_terminal_escapes(procfile):
     path = procfile("a: echo \x1b[2J \x9b \u202e")
     assert convert(path).toml.replace("\n", "").isprintable()

@@ -171,6 +171,7 @@ def test_auto_logs_go_to_childlogdir(conf):
         ("[DEFAULT]\nusr=x", "[DEFAULT] usr: unknown key"),
         ("command=y", "[program:p] command: set more than once"),
         ("command=date +%s", "a lone %"),
+        ("command=x\u00a0y", "holds a no-break space"),
         ("command=x > y", "shell = true"),
         ("command=x %(process_num)x", "the format %x is not carried over"),
         ("autorestart=%(ENV_R)s", "autorestart: cannot come from a variable"),
@@ -225,6 +226,7 @@ def test_a_nested_include_is_not_followed(conf):
         ("[group:g]\nprograms=pp", "[group:g] programs: there is no [program:pp]"),
         ("command=", "holds no [program:NAME] section that can be imported"),
         ("\0", "holds a NUL character"),
+        pytest.param("command=" + "x" * 200_000, "[program:p] command: past the limit", id="long"),
     ],
 )
 def test_a_wrong_file_is_refused_with_its_place_and_no_secret(conf, lines, message):

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 import tomlkit
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
@@ -119,7 +119,7 @@ def test_any_config_loads_and_fits_the_schema_or_gets_a_one_line_error(entries):
 
 
 WORDS = "a é ' \" \\ $ ${ } ( & | ; < ` = # %% %(ENV_A)s %(here)s %(process_num)02d"
-COMMANDS = soup(WORDS, " ", "\n ")
+COMMANDS = soup(WORDS, " ", "\n ", "\u00a0")
 PAIRS = st.lists(
     st.tuples(
         st.sampled_from(["A", "b"]), st.sampled_from(['"', "'", ""]), soup(WORDS, ",", " ", size=3)
@@ -130,6 +130,7 @@ PAIRS = st.lists(
 
 @quick
 @given(COMMANDS, PAIRS)
+@example("$%(ENV_A)s%(process_num)02d", 'A="$"')
 def test_commands_and_environments_are_read_as_supervisord_reads_them(folder, command, pairs):
     path = folder / "same.conf"
     path.write_text(f"[supervisord]\n[program:p]\ncommand=x{command}\nenvironment={pairs}\n")

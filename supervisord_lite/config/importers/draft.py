@@ -6,6 +6,7 @@ from itertools import count
 
 from supervisord_lite import text
 from supervisord_lite.config import document
+from supervisord_lite.config.command import FALSE_SPACE, QUOTED
 from supervisord_lite.config.document import Table
 from supervisord_lite.config.spec import MAX_INSTANCES
 from supervisord_lite.config.values import is_name
@@ -32,6 +33,12 @@ class Draft:
 
     def remark(self, place: str, message: str) -> None:
         self._places.setdefault(message, {})[place] = None
+
+    def remark_on_false_spaces(self, place: str, command: str) -> None:
+        if space := FALSE_SPACE.search(QUOTED.sub("-", command)):
+            self.remark(
+                place, f"holds a {unicodedata.name(space[0]).lower()}, which parts no words"
+            )
 
     def remarks(self) -> list[str]:
         """Each message once, so that forty programs with one habit cost one line."""

@@ -30,7 +30,8 @@ def template(expanded: str) -> str:
             parts[index] = "${" + bytes.fromhex(part).decode() + "}"
         elif part.endswith("$") and index + 1 < len(parts):
             # Next to the reference that follows, a plain $ would escape it.
-            parts[index] = escape(part[:-1]) + "${SV_DOLLAR:-$}"
+            rest = part.rstrip("$")
+            parts[index] = escape(rest) + "${SV_DOLLAR:-" + part[len(rest) :] + "}"
         else:
             parts[index] = escape(part)
     return "".join(parts)
@@ -84,7 +85,11 @@ class Reader:
             raise self.section.error(key, f"expected {expected}") from None
 
     def _expand(self, written: str, key: str) -> str:
-        length = 0
+        length = len(written)
+
+        def check_length() -> None:
+            if length > MAX_STRING_LENGTH:
+                raise self.section.error(key, f"past the limit of {MAX_STRING_LENGTH} characters")
 
         def replace(found: re.Match[str]) -> str:
             nonlocal length
@@ -92,10 +97,10 @@ class Reader:
                 self.remark(key, "supervisord garbles or refuses a lone %; here it stays as typed")
             value = "%" if found[1] is None else self._value(found[1], found[2], key)
             length += len(value)
-            if length > MAX_STRING_LENGTH:
-                raise self.section.error(key, f"longer than {MAX_STRING_LENGTH} characters")
+            check_length()
             return value
 
+        check_length()
         return _FORMAT.sub(replace, written)
 
     def _value(self, name: str, form: str, key: str) -> str:

@@ -30,6 +30,7 @@ def translate(source: str, draft: Draft) -> None:
 
     for name, command in _entries(source, draft).items():
         draft.workers[draft.free_name(name, name)] = {"command": command}
+        draft.remark_on_false_spaces(name, command)
     releases = [name for name in draft.workers if name.lower() == "release"]
     lasting = {name: worker for name, worker in draft.workers.items() if name not in releases}
     for name in releases:

@@ -3,11 +3,13 @@
 import re
 import shlex
 
-from supervisord_lite.config.command import QUOTED, SHELL_ONLY
+from supervisord_lite.config.command import FALSE_SPACE, QUOTED, SHELL_ONLY
 from supervisord_lite.config.importers.percent import Reader, template
 
 _CUT_SHORT = "has an open quote (a ; or # after a space starts a comment, even inside quotes)"
-_SPECIAL = re.compile(rf"{QUOTED.pattern}|\$\(|[&|;<>`]|[ \t]*\n[ \t\n]*", re.S)
+_SPECIAL = re.compile(
+    rf"{QUOTED.pattern}|{FALSE_SPACE.pattern}|\$\(|[&|;<>`]|[ \t]*\n[ \t\n]*", re.S
+)
 
 
 def command(reader: Reader) -> str | None:
@@ -28,6 +30,7 @@ def command(reader: Reader) -> str | None:
             "no shell runs it under supervisord, so its shell syntax stays plain arguments; "
             "to change that, remove the added backslashes and set shell = true",
         )
+    reader.draft.remark_on_false_spaces(f"{reader.section} command", written)
     protected = _SPECIAL.sub(_protect, written.strip("\n"))
     return template(re.sub(r"^(\s*[A-Za-z_]\w*)=", r"\1\\=", protected))
 
@@ -40,7 +43,7 @@ def _protect(found: re.Match[str]) -> str:
         return re.sub(r"(?s)\\(.)", lambda pair: "\\" * (pair[1] in "$`\n") + pair[0], piece)
     if piece.startswith(("'", "\\")):
         return piece
-    return " " if piece.isspace() else f"{piece[:-1]}\\{piece[-1]}"
+    return " " if "\n" in piece else f"{piece[:-1]}\\{piece[-1]}"
 
 
 def environment(reader: Reader, *, twice: bool = False) -> dict[str, str]:
