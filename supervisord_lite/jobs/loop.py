@@ -69,6 +69,7 @@ class Loop:
         self._events: AbstractEventLoop | None = None
         self._ending: list[Statement] = []  # of the last attempt, until it is committed
         self._exit: BaseException | None = None
+        self._asked_at = 0.0
         self._next_rescue = self._next_pruning = self._trust_leases_from = 0.0
 
     def run(self, *, burst: bool) -> None:
@@ -112,7 +113,8 @@ class Loop:
         if self._stopping:
             return None
         self._ledger.database.listen(None)
-        ticket = str(Ticket(self._id, uptime(), time.time()))
+        self._asked_at = uptime()
+        ticket = str(Ticket(self._id, self._asked_at, time.time()))
         owned, claim = self._ledger.claim(ticket, self._holder, self._lease(), self._ending)
         self._ended(owned)
         self._outage.end()
@@ -125,19 +127,21 @@ class Loop:
 
     def _attempt(self, claim: Claim, timer: JobTimer) -> list[Statement]:
         started = uptime()
-        waited = started - Ticket.parse(claim.owner).uptime
+        waited = started - self._asked_at
         lease_is_short = waited > self._claim_time
         self._claim_time = _CLAIM_TIME + 2 * min(waited, 5)
         if lease_is_short or self._stopping:
             return self._ledger.refund(claim)
         name = self._name(claim)
-        overdue = f"{name} has run past its timeout of {duration(self._timeout)}"
-        with timer.armed(started, overdue), heartbeat.task(name, self._timeout):
+        with heartbeat.task(name, self._timeout):
             try:
+                timer.arm(started, name)
                 if isawaitable(result := self._handler(Job(claim, self._ledger))):
                     self._await(result)
             except BaseException as error:
                 return self._raised(claim, error)
+            finally:
+                timer.disarm()
         return self._ledger.done(claim)
 
     def _raised(self, claim: Claim, error: BaseException) -> list[Statement]:

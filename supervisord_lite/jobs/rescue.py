@@ -4,7 +4,7 @@ import json
 import os
 import socket
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from supervisord_lite import heartbeat
 from supervisord_lite.jobs.failures import Failure
@@ -20,8 +20,7 @@ _FILING_TIME = 1.0
 _OUTPUT_LIMIT = 4000
 
 
-@dataclass(frozen=True)
-class Ticket:
+class Ticket(NamedTuple):
     """Names one claim, and says when it was asked for by the claimant's clocks."""
 
     loop: str
@@ -29,7 +28,7 @@ class Ticket:
     time: float
 
     def __str__(self) -> str:
-        return f"{self.loop} {self.uptime!r} {self.time!r}"
+        return f"{self.loop} {self.uptime:.6f} {self.time:.6f}"
 
     @classmethod
     def parse(cls, owner: str) -> "Ticket":

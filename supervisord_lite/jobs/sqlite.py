@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 
 from supervisord_lite.errors import ConfigError
 from supervisord_lite.jobs import schema
@@ -102,9 +103,7 @@ class SQLite(Database):
                     connection.execute("BEGIN IMMEDIATE")
                 now = time.time()
                 return [
-                    connection.execute(
-                        sql.format(lock="", skip_locked=""), {**parameters, "now": now}
-                    ).fetchall()
+                    connection.execute(_translated(sql), {**parameters, "now": now}).fetchall()
                     for sql, parameters in statements
                 ]
 
@@ -142,3 +141,8 @@ class SQLite(Database):
             uid = self._account.uid if self._account else os.geteuid()
             reason += f" (uid {uid} must be able to write the file and its folder)"
         return Unavailable(f"cannot use {self.name}: {reason}")
+
+
+@lru_cache(maxsize=256)
+def _translated(sql: str) -> str:
+    return sql.format(lock="", skip_locked="")  # a writer has the whole file to itself

@@ -3,10 +3,9 @@
 import ctypes
 import os
 import signal
+import struct
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from supervisord_lite import heartbeat
 from supervisord_lite.worker.exits import ExitTimer, exit_now, say
@@ -31,6 +30,7 @@ class JobTimer:
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
         self._armed: tuple[float, str] | None = None
+        self._shielded: ExitTimer | None = None
         self._closed = threading.Event()
         self._timer = ctypes.c_void_p()
         event = (ctypes.c_int * 16)()  # struct sigevent: a pointer, the signal, the way to notify
@@ -40,27 +40,25 @@ class JobTimer:
             raise OSError(ctypes.get_errno(), "cannot create the timer that ends an overdue job")
         threading.Thread(target=self._watch, name="job-timer", daemon=True).start()
 
-    @contextmanager
-    def armed(self, started: float, complaint: str) -> Iterator[None]:
+    def arm(self, started: float, job_name: str) -> None:
         due = started + self._seconds
-        self._armed = due, complaint
+        self._armed = due, job_name
         self._kill_at(due + LAST_WORDS)
-        # The kernel shields a container's first process from its own SIGKILL.
-        shielded = ExitTimer(max(due + LAST_WORDS - uptime(), 1e-6)) if os.getpid() == 1 else None
-        try:
-            yield
-        finally:
-            self._armed = None
-            self._kill_at(0)
-            if shielded:
-                shielded.cancel()
+        if os.getpid() == 1:  # the kernel shields a container's first process from its own SIGKILL
+            self._shielded = ExitTimer(max(due + LAST_WORDS - uptime(), 1e-6))
+
+    def disarm(self) -> None:
+        self._armed = None
+        self._kill_at(0)
+        if self._shielded:
+            self._shielded.cancel()
 
     def close(self) -> None:
         self._closed.set()
         _librt.timer_delete(self._timer)
 
     def _kill_at(self, moment: float) -> None:
-        once = (ctypes.c_long * 4)(0, 0, *divmod(int(moment * 1e9), 10**9))
+        once = struct.pack("4l", 0, 0, *divmod(int(moment * 1e9), 10**9))
         _librt.timer_settime(self._timer, _TIMER_ABSTIME, once, None)
 
     def _watch(self) -> None:
@@ -70,5 +68,5 @@ class JobTimer:
             armed = self._armed
             pause = armed[0] - uptime() if armed else self._seconds
             if armed and pause <= 0 and self._armed is armed:
-                say(f"{armed[1]}; exiting", heartbeat.stacks())
+                say(f"{armed[1]} has run past its timeout; exiting", heartbeat.stacks())
                 exit_now()

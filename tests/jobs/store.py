@@ -1,0 +1,100 @@
+"""A queue named `q`, ways to look into it, and workers for it."""
+
+import subprocess
+import textwrap
+
+from supervisord_lite import jobs
+from supervisord_lite.jobs import reports
+from supervisord_lite.jobs.ledger import Ledger
+from supervisord_lite.jobs.location import database_at
+from tests.harness import wait_for
+
+PRELUDE = """
+import os, signal, time
+from supervisord_lite import jobs
+
+queue = jobs.Queue("q")
+
+def note(*words, name="notes"):
+    with open(name, "a") as file:
+        file.write(" ".join(map(str, words)) + "\\n")
+
+def wait_for_file(name):
+    while not os.path.exists(name):
+        time.sleep(0.02)
+"""
+
+
+class Store:
+    def __init__(self, url, box):
+        self.url = url
+        self.box = box
+        self.queue = jobs.Queue("q", url)
+        self.database = database_at(url)
+        self.ledger = Ledger(self.database, "q", 3600)
+        self.put = self.queue.put
+        self.processes = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes:
+            process.kill()
+            process.wait()
+        self.queue.close()
+        self.database.close()
+
+    def drain(self, handler, **options):
+        self.queue.work(handler, burst=True, **options)
+
+    def counts(self):
+        """Those that are not 0."""
+        every = {what: reports.count(self.database, "q", what) for what in reports.COUNTS}
+        return {what: number for what, number in every.items() if number}
+
+    def wait_counts(self, **expected):
+        wait_for(lambda: self.counts() == expected)
+
+    def letter(self, job_id):
+        return reports.dead_letter(self.database, job_id)
+
+    def reasons(self, job_id):
+        return [attempt["reason"] for attempt in self.letter(job_id)["attempts"]]
+
+    def failures(self):
+        return self.database.query("SELECT count(*) FROM sv_attempts")[0][0]
+
+    def delays(self):
+        rows = self.database.query("SELECT due - :now FROM sv_jobs WHERE state = 'waiting'")
+        return [delay for (delay,) in rows]
+
+    def skip_ahead(self):
+        """As if every delay, lease and retention had run out."""
+        self.database.query("UPDATE sv_jobs SET due = :now - 1 WHERE state != 'dead'")
+
+    def worker(self, source, name="worker.py"):
+        """The command of a script that has `queue`, `note` and `wait_for_file`."""
+        return self.box.python(PRELUDE + textwrap.dedent(source), name)
+
+    def spawn(self, source, wrapper=()):
+        """Runs such a script with no supervisor. Its errors go to the file `stderr`."""
+        command = self.worker(source, f"worker{len(self.processes)}.py")
+        with open(self.box / "stderr", "ab") as stderr:
+            return self.launch([*wrapper, *command], stderr=stderr)
+
+    def launch(self, command, **popen):
+        env = {**self.box.env, "SV_JOBS_URL": self.url}
+        self.processes.append(subprocess.Popen(command, env=env, cwd=self.box.folder, **popen))
+        return self.processes[-1]
+
+    def notes(self, at_least=0):
+        wait_for(lambda: len(self.box.lines("notes")) >= at_least)
+        return self.box.lines("notes")
+
+
+def raising(error):
+    def handler(_job):
+        raise error
+
+    return handler

@@ -1,0 +1,212 @@
+import os
+import pickle
+import signal
+import sqlite3
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from supervisord_lite import jobs
+from supervisord_lite.errors import ConfigError
+from supervisord_lite.jobs.limits import NAME_LIMIT, PAYLOAD_LIMIT
+from tests.harness import PATIENCE
+from tests.jobs.store import raising
+
+
+def test_payloads_and_keys_arrive_unchanged_and_in_order(store):
+    sent = [
+        ({"to": "zoë@example.org", "n": [1, 2.5, None, True, 10**30]}, "clé ☃"),
+        ("\0 '); DROP TABLE sv_jobs; -- :now {lock} $1 %s \\", "'; :now {lock} $1 %s"),
+        (None, None),
+        ("é" * (PAYLOAD_LIMIT // 2 - 1), "😀" * NAME_LIMIT),
+    ]
+    for payload, key in sent:
+        store.put(payload, key=key)
+    seen = []
+    store.drain(lambda job: seen.append((job.payload, job.key)))
+    assert seen == sent
+    assert store.counts() == {"done": 4}
+
+
+def test_queues_keep_their_jobs_and_keys_apart(store):
+    other = jobs.Queue("other", store.url)
+    assert other.put("theirs", key="k") and store.put("ours", key="k")
+    seen = []
+    store.drain(lambda job: seen.append(job.payload))
+    assert seen == ["ours"]
+
+
+def test_a_key_is_taken_while_its_job_waits_is_dead_or_is_remembered(store):
+    assert store.put(1, key="done") and store.put(1, key="done") is None
+    store.drain(lambda job: None)
+    store.put(1, key="dead")
+    store.drain(raising(jobs.Permanent()))
+    assert store.put(2, key="done") is None
+    store.skip_ahead()
+    assert store.put(2, key="dead") is None
+    assert store.put(2, key="done")
+    assert store.counts() == {"ready": 1, "dead": 1}
+
+
+def test_finished_jobs_are_forgotten_after_their_retention_but_dead_ones_never(store):
+    store.put("fails")
+    store.drain(raising(jobs.Permanent()))
+    store.put("works")
+    forgetful = jobs.Queue("q", store.url, retention=0)
+    forgetful.work(lambda job: job.once("step", int), burst=True)
+    store.drain(print)
+    assert store.counts() == {"dead": 1}
+    assert store.database.query("SELECT count(*) FROM sv_steps") == [(0,)]
+
+
+def test_racing_first_uses_make_one_schema_and_one_job_for_each_key(store):
+    def put_all(_):
+        with closing(jobs.Queue("q", store.url)) as queue:
+            return [queue.put(n, key=n) for n in range(10)]
+
+    with ThreadPoolExecutor(4) as pool:
+        ids = [each for batch in pool.map(put_all, range(4)) for each in batch if each]
+    assert len(ids) == 10
+    assert store.counts() == {"ready": 10}
+
+
+def test_a_delayed_job_waits(store):
+    store.put(1, delay=3600)
+    store.drain(raising(AssertionError()))
+    assert store.counts() == {"delayed": 1}
+
+
+def circular():
+    loop = []
+    loop.append(loop)
+    return loop
+
+
+@pytest.mark.parametrize(
+    "payload", [b"x", {1}, float("nan"), "\ud800", circular(), object()], ids=lambda p: type(p)
+)
+def test_what_is_not_json_is_refused(file_store, payload):
+    with pytest.raises(jobs.Refused, match="not JSON"):
+        file_store.put(payload)
+    assert not file_store.counts()
+
+
+def test_a_payload_one_byte_past_the_limit_is_refused(file_store):
+    with pytest.raises(jobs.Refused, match="limit is 1MB"):
+        file_store.put("x" * (PAYLOAD_LIMIT - 1))
+
+
+@pytest.mark.parametrize("key", ["", "x" * (NAME_LIMIT + 1), "a\0", "\ud800", b"x", True])
+def test_a_key_that_cannot_be_stored_is_refused(file_store, key):
+    with pytest.raises(jobs.Refused, match="a key must"):
+        file_store.put(1, key=key)
+
+
+def test_a_job_outlives_a_producer_that_is_killed_as_put_returns(store):
+    producer = store.spawn("queue.put(1); os.kill(os.getpid(), signal.SIGKILL)")
+    assert producer.wait(PATIENCE) == -signal.SIGKILL
+    assert store.counts() == {"ready": 1}
+
+
+def test_every_commit_to_the_file_is_synced(file_store):
+    assert file_store.database.query("SELECT * FROM pragma_synchronous") == [(2,)]
+
+
+def test_a_forked_child_loses_nothing_when_its_parent_closes_the_queue(store):
+    source = """
+        queue.put("parent")
+        if os.fork() == 0:
+            queue.put("child")
+            note("first")
+            wait_for_file("closed")
+            queue.put("child again")
+            os._exit(0)
+        wait_for_file("notes")
+        queue.put("parent again")
+        queue.close()
+        note(name="closed")
+        os.wait()
+    """
+    assert store.spawn(source).wait(PATIENCE) == 0
+    assert store.counts() == {"ready": 4}
+
+
+def test_a_queue_can_be_sent_to_another_process(file_store):
+    pickle.loads(pickle.dumps(file_store.queue)).put(1)
+    assert file_store.counts() == {"ready": 1}
+
+
+def test_jobs_do_not_go_into_a_file_that_was_deleted(file_store, box):
+    file_store.put(1)
+    for path in box.folder.glob("jobs.db*"):
+        path.unlink()
+    file_store.put(2)
+    with closing(sqlite3.connect(box / "jobs.db")) as fresh:
+        assert fresh.execute("SELECT payload FROM sv_jobs").fetchall() == [("2",)]
+
+
+def test_a_relative_name_is_fixed_when_the_queue_is_made(box, monkeypatch):
+    monkeypatch.chdir(box.folder)
+    monkeypatch.setenv("SV_JOBS_URL", "odd ?#%41 é.db")
+    queue = jobs.Queue("q")
+    monkeypatch.chdir("/")
+    queue.put(1)
+    queue.close()
+    assert os.listdir(box.folder) == ["odd ?#%41 é.db"]
+
+
+def test_there_is_no_default_location(monkeypatch):
+    monkeypatch.delenv("SV_JOBS_URL", raising=False)
+    with pytest.raises(ConfigError, match="SV_JOBS_URL"):
+        jobs.Queue("q")
+
+
+def test_a_wrong_file_or_folder_is_named_and_left_alone(box):
+    precious = box.write("notes.txt", "not a database, but precious\n" * 50)
+    with pytest.raises(ConfigError, match=r"notes\.txt is not a SQLite database"):
+        jobs.Queue("q", precious).put(1)
+    assert precious.read_text() == "not a database, but precious\n" * 50
+    with pytest.raises(jobs.Unavailable, match="folder does not exist"):
+        jobs.Queue("q", box / "absent/jobs.db").put(1)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "mysql://app:hunter2@127.0.0.1/db",
+        "postgresql:/app:hunter2@127.0.0.1/db",
+        "host=127.0.0.1 password=hunter2",
+        "postgresql://app:x@hunter2@127.0.0.1/db",
+        "postgresql://app:12/hunter2@127.0.0.1/db",
+        "postgresql://app:hunter2%zz@127.0.0.1/db",
+        "postgresql://app:hunter2",
+        "postgresql://app:hunter2@[::1/db",
+        "sqlite:///jobs.db",
+        ":memory:",
+    ],
+)
+def test_a_malformed_url_is_refused_without_its_password(url):
+    with pytest.raises(ConfigError) as refused:
+        jobs.Queue("q", url)
+    assert "hunter2" not in f"{refused.value} {refused.value.__context__}"
+
+
+def test_a_wrong_password_is_not_shown(postgres):
+    base = f"PostgreSQL://app@127.0.0.1:{postgres.port}/postgres"
+    for url in (base.replace("app@", "app:hunter2@"), f"{base}?password=hunter2"):
+        queue = jobs.Queue("q", url)
+        with pytest.raises(jobs.Unavailable, match="authentication failed") as refused:
+            queue.put(1)
+        assert "hunter2" not in f"{refused.value} {queue}"
+
+
+def test_a_producer_loads_only_what_it_needs(file_store):
+    script = (
+        f"import sys; from supervisord_lite import jobs; jobs.Queue('q', {file_store.url!r}).put(1)"
+        "; print(*sys.modules)"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"psycopg", "asyncio", "click", "supervisord_lite.heartbeat"} & set(loaded)
