@@ -86,5 +86,7 @@ def absolute(path: str, folder: str) -> str:
     """Leaves symlinks and `..` alone: where they lead may change before the next spawn."""
     if not path:
         raise Invalid("expected a path, not an empty string")
-    parts = os.path.join(folder, os.path.expanduser(path)).split("/")
+    if "\0" not in path.partition("/")[0]:  # no user's name holds the marker
+        path = os.path.expanduser(path)
+    parts = os.path.join(folder, path).split("/")
     return "/" + "/".join(part for part in parts if part not in ("", "."))

@@ -130,6 +130,7 @@ PAIRS = st.lists(
 
 @quick
 @given(COMMANDS, PAIRS)
+@example("", "A=,A==a")
 @example("$%(ENV_A)s%(process_num)02d", 'A="$"')
 def test_commands_and_environments_are_read_as_supervisord_reads_them(folder, command, pairs):
     path = folder / "same.conf"
@@ -178,6 +179,8 @@ def check_that_it_imports_or_is_refused(path, source):
 
 @quick
 @given(st.lists(INI_LINES, max_size=5))
+@example(["stdout_logfile=~%(process_num)d"])
+@example(["stdout_logfile=f", "stdout_logfile_maxbytes=%(process_num)d"])
 def test_any_supervisord_file_gives_a_valid_config_or_an_error(folder, lines):
     source = "\n".join(["[program:p]", "command=x", *lines])
     check_that_it_imports_or_is_refused(folder / "any.conf", source)

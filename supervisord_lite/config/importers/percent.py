@@ -61,6 +61,8 @@ class Reader:
         """A checked value, or a template if it depends on the daemon's environment."""
         if (written := self.text(key)) is None:
             return default
+        if "${SV_INSTANCE" in template(written):
+            raise self.section.error(key, "cannot differ from one process to the next")
         if "\0" in written:
             return template(written)
         return self._parse(key, lambda: kind.read(escape(written), Scope("/", {})), kind.expected)

@@ -62,7 +62,7 @@ def environment(reader: Reader, *, twice: bool = False) -> dict[str, str]:
                 "pairs that come from a variable are left out, with those that follow",
             )
             break
-        if len(rest) < 2 or rest[0] != "=" or name == "=":
+        if len(rest) < 2 or rest[0] != "=":
             raise reader.section.error(
                 "environment", f'pair {start // 4 + 1}: expected NAME="value", with commas between'
             )
