@@ -11,10 +11,14 @@ import asyncio
 import contextlib
 import logging
 import os
+import random
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 import timeit
+from pathlib import Path
 
 from supervisord_lite import jobs
 from supervisord_lite.jobs import reports
@@ -141,6 +145,36 @@ def monitor_cost(url):
     return spent / (turns * INTERVAL)
 
 
+IDLE_WORKER = """
+import sys, time
+from supervisord_lite import jobs
+jobs.Queue("idle", sys.argv[1]).work(lambda job: print(time.monotonic() - job.payload, flush=True))
+"""
+
+
+def idle_worker(url):
+    """Its share of a CPU, and the seconds from each call of `put` to the start of the job."""
+    queue = jobs.Queue("idle", url)
+    command = [sys.executable, "-c", IDLE_WORKER, url]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as worker:
+
+        def pickup():
+            time.sleep(random.uniform(0.02, 0.12))
+            queue.put(time.monotonic())
+            return float(worker.stdout.readline())
+
+        def cpu_seconds():
+            return int(Path(f"/proc/{worker.pid}/schedstat").read_text().split()[0]) / 1e9
+
+        try:
+            waits = [pickup() for _ in range(31)][1:]  # the first includes its start-up
+            before = cpu_seconds()
+            time.sleep(3)
+            return (cpu_seconds() - before) / 3, waits
+        finally:
+            worker.terminate()
+
+
 def compare(store, rivals, new_url, settle, options):
     delayed = crowded(new_url(), "waiting", options.rows)
     contenders = {
@@ -162,6 +196,11 @@ def compare(store, rivals, new_url, settle, options):
         ratios = "".join(f"{median / statistics.median(rates[each]):18.2f}" for each in rivals)
         print(f"{name:28}{median:8.0f}{min(measured):8.0f}{max(measured):8.0f}{ratios}")
     print(f"the monitor is busy {monitor_cost(delayed):.2%} of the time with the delayed jobs")
+    share, waits = idle_worker(delayed)
+    print(
+        f"an idle worker uses {share:.2%} of a CPU, and starts a new job after "
+        f"{statistics.median(waits) * 1000:.0f} ms (median) or {max(waits) * 1000:.0f} ms (most)"
+    )
 
 
 def main(arguments=None):

@@ -7,6 +7,7 @@ from supervisord_lite.text import size
 
 PAYLOAD_LIMIT = 1024 * 1024
 NAME_LIMIT = 250
+DEPTH_LIMIT = 100
 
 
 class Refused(UsageError, ValueError, TypeError):
@@ -34,4 +35,19 @@ def payload_text(payload: object) -> str:
             f"the payload is {length:,} bytes of JSON and the limit is {size(PAYLOAD_LIMIT)}: "
             "store the data elsewhere and put a reference to it"
         )
+    if text.count("[") + text.count("{") > DEPTH_LIMIT and _is_too_deep(payload):
+        raise Refused(f"the payload is nested more than {DEPTH_LIMIT} levels deep")
     return text
+
+
+def _is_too_deep(payload: object) -> bool:
+    """What just fits on the producer's stack would not fit on a reader's."""
+    level = [payload]
+    for _ in range(DEPTH_LIMIT):
+        level = [
+            item
+            for each in level
+            if isinstance(each, dict | list | tuple)
+            for item in (each.values() if isinstance(each, dict) else each)
+        ]
+    return any(isinstance(each, dict | list | tuple) for each in level)

@@ -126,14 +126,14 @@ class Loop:
             log.warning("the last job had been recorded already, or given to another worker")
 
     def _attempt(self, claim: Claim, timer: JobTimer) -> list[Statement]:
-        started = uptime()
-        waited = started - self._asked_at
-        lease_is_short = waited > self._claim_time
-        self._claim_time = _CLAIM_TIME + 2 * min(waited, 5)
-        if lease_is_short or self._stopping:
-            return self._ledger.refund(claim)
         name = self._name(claim)
-        with heartbeat.task(name, self._timeout):
+        with heartbeat.task(name, self._timeout):  # which may wait for a frozen supervisor
+            started = uptime()
+            waited = started - self._asked_at
+            lease_is_short = waited > self._claim_time
+            self._claim_time = _CLAIM_TIME + 2 * min(waited, 5)
+            if lease_is_short or self._stopping:
+                return self._ledger.refund(claim)
             try:
                 timer.arm(started, name)
                 if isawaitable(result := self._handler(Job(claim, self._ledger))):

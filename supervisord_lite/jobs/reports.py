@@ -1,6 +1,7 @@
 """What an operator reads and changes: the depth of the queues, and the dead letters."""
 
 import json
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ COUNTS = {
     "dead": "state = 'dead'",
 }
 _PAGE = 100
+_TURN = 0.005
 _REVIVE = "UPDATE sv_jobs SET state = 'waiting', due = :now, attempt = 0"
 # Written so that only the primary key can serve it.
 _ONE_DEAD = "id = :id AND state || '' = 'dead'"
@@ -79,7 +81,7 @@ def dead_letter(database: Database, job_id: int) -> dict[str, Any] | None:
         "payload": json.loads(payload),
         "created": created,
         "died": died,
-        "attempts": [{"time": time, **json.loads(failure)} for time, failure in history],
+        "attempts": [{"time": when, **json.loads(failure)} for when, failure in history],
     }
 
 
@@ -124,4 +126,5 @@ def _in_batches(database: Database, change: str, queue: str, until: float) -> in
     total = 0
     while changed := database.run(*batch)[-1]:
         total += len(changed)
+        time.sleep(_TURN)
     return total

@@ -1,3 +1,4 @@
+import json
 import os
 import pickle
 import signal
@@ -92,6 +93,12 @@ def test_what_is_not_json_is_refused(file_store, payload):
     with pytest.raises(jobs.Refused, match="not JSON"):
         file_store.put(payload)
     assert not file_store.counts()
+
+
+def test_a_payload_may_be_wide_but_not_deep(file_store):
+    assert file_store.put([[[]] * 200, json.loads("[" * 99 + "]" * 99)])
+    with pytest.raises(jobs.Refused, match="100 levels"):
+        file_store.put({"a": json.loads("[" * 100 + "]" * 100)})
 
 
 def test_a_payload_one_byte_past_the_limit_is_refused(file_store):
