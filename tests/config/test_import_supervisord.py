@@ -194,12 +194,19 @@ def test_auto_logs_go_to_childlogdir(conf):
         ("[program:all]\ncommand=x", "the worker is 'all-2'"),
         ("[program:q@1]\ncommand=x", "the worker is 'q_1'"),
         ("[group:a]\nprograms=p\n[group:b]\nprograms=p", "the worker is 'p-2'"),
+        ("stdout_logfile=/proc/1/fd/1", "now the daemon's own output"),
+        ("stdout_logfile=/o\nstdout_logfile_backups=5000", "keeps 1000 rotated logs"),
+        ("[supervisord]\nuser=root", "start the daemon as root"),
+        ("[group:g]", "[group:g]: left out"),
+        ("[group:g@h]\nprograms=p", "the tag is g_h"),
+        ("[include]\nfiles=%(ENV_FOLDER)s/none", "its variables were read now"),
         ("[include]\nfiles=none/*", "no file matches none/*"),
         ("[supervisord]\npidfile=x", "[supervisord] pidfile: not carried over"),
         ("\x1b[2J=1", "\\x1b[2j: unknown key"),
     ],
 )
-def test_what_does_not_carry_over_is_named(program, lines, remark):
+def test_what_does_not_carry_over_is_named(program, monkeypatch, lines, remark):
+    monkeypatch.setenv("FOLDER", "/nowhere")
     assert remark in program(lines)[1]
 
 
@@ -222,6 +229,8 @@ def test_a_nested_include_is_not_followed(conf):
         ("environment=URL=pg://u:hunter2@h/db", "[program:p] environment: pair 2: expected NAME="),
         ('environment=A="hunter2 ; x"', "[program:p] environment: has an open quote"),
         ("hunter2", "line 3: expected key=value"),
+        ("[include]", "[include] files: required"),
+        ("[include]\nfiles=%(ENV_UNSET)s", "[include] files: ${UNSET} is not set"),
         ("[program:q]", "[program:q] command: required"),
         ("[group:g]\nprograms=pp", "[group:g] programs: there is no [program:pp]"),
         ("command=", "holds no [program:NAME] section that can be imported"),
