@@ -1,0 +1,101 @@
+"""One spawn of an instance, and how it ended."""
+
+import signal
+from dataclasses import dataclass
+from enum import Enum
+
+from supervisord_lite import text
+from supervisord_lite.policy.watchdog import Watchdog
+
+
+class Reason(str, Enum):
+    STALL = "stall"
+    CRASH = "crash"
+    PERMANENT = "permanent"
+    START_TIMEOUT = "start-timeout"
+    SPAWN_FAILED = "spawn-failed"
+    DRAIN_TIMEOUT = "drain-timeout"
+    MEMORY = "memory"
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"SIG{number}"
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    id: str
+    watchdog: Watchdog
+    pid: int | None = None
+    started: float | None = None
+    ready_at: float | None = None
+    ended: float | None = None
+    # Its share of max_lifetime, which keeps replicas from ageing out together.
+    lifetime_share: float = 1.0
+    status: str | None = None
+    withholds_readiness: bool = False
+    # How long its output has been held back while it started, and while it drained.
+    start_excused: float = 0.0
+    drain_held: float = 0.0
+    suspected_for: float | None = None
+    examined: bool = False
+    child_stalled_at: float | None = None
+
+    # Whether an operator, a shutdown or recycling asked it to end.
+    requested: bool = False
+    # Why it failed, in a word and in a clause, and the task it was on. None for a clean end.
+    reason: Reason | None = None
+    problem: str | None = None
+    task: str | None = None
+    # Whether its failure has an incident already: that of the child which took it along.
+    reported: bool = False
+    # As Popen.returncode: below 0 for a signal.
+    returncode: int | None = None
+    sent_sigkill: bool = False
+    # Whether it, or a descendant, had to be killed at the end of a drain.
+    forced: bool = False
+
+    @property
+    def exit_code(self) -> int | None:
+        return self.returncode if self.returncode is not None and self.returncode >= 0 else None
+
+    @property
+    def signal(self) -> str | None:
+        return signal_name(-self.returncode) if self.returncode and self.returncode < 0 else None
+
+    @property
+    def killed_by_us(self) -> bool:
+        return self.sent_sigkill and self.returncode == -signal.SIGKILL
+
+    @property
+    def summary(self) -> str:
+        if self.problem:
+            return self.problem
+        return f"ended by {self.signal}" if self.signal else f"exited with code {self.exit_code}"
+
+    @property
+    def outcome(self) -> int:
+        """The exit code of a daemon that ends because this run did."""
+        if self.reason in (Reason.CRASH, Reason.PERMANENT) and self.returncode:
+            return self.returncode if self.returncode > 0 else 128 - self.returncode
+        return 1 if self.reason else 0
+
+    def fail(self, reason: Reason, problem: str | None = None) -> None:
+        """The first cause stands: our kill of a stalled run does not make it a crash."""
+        if self.reason is None:
+            self.reason, self.problem = reason, problem
+            task = self.watchdog.current_task()
+            self.task = task.name if task else None
+
+    def healthy_for(self) -> float:
+        if self.ready_at is None or self.ended is None:
+            return 0.0
+        watched = self.reason is Reason.STALL or self.watchdog.heartbeat_deadline() is not None
+        return (self.watchdog.since if watched else self.ended) - self.ready_at
+
+
+def overran(task_name: str, timeout: float | None) -> str:
+    return f"task '{task_name}' ran past its {text.duration(timeout or 0)}"
