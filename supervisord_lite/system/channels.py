@@ -1,0 +1,153 @@
+"""The socket and the named pipe on which one run speaks."""
+
+import contextlib
+import os
+import socket
+import sys
+from typing import Protocol
+
+from supervisord_lite.system import descriptors
+from supervisord_lite.system.messages import BEAT, MAX_MESSAGE_SIZE, Lines, Malformed
+from supervisord_lite.system.poller import Poller
+
+PIPE_SUFFIX = ".p"
+TOKEN_LENGTH = 24
+# Room for the sender's credentials and no more: the kernel then closes any descriptors that came
+# along, which is all that BARRIER=1 asks for.
+_CREDENTIALS = socket.CMSG_SPACE(12)
+_PIPE_READ = 4096
+# More than can be queued on any usual host. Past it, the run is flooding rather than behind.
+_MOST_QUEUED = 1024
+_LONGEST_PAUSE = 0.05
+
+
+def new_token() -> str:
+    return os.urandom(TOKEN_LENGTH // 2).hex()
+
+
+def bind(kind: int, folder: int, name: str, mode: int) -> socket.socket:
+    """Binds under a passing name, as /proc/net/unix shows that one to everybody."""
+    passing = f"new-{os.urandom(6).hex()}"
+    bound = socket.socket(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK)
+    try:
+        os.fchmod(bound.fileno(), 0o600)  # the file takes this mode
+        bound.bind(f"/proc/self/fd/{folder}/{passing}")  # short, however long the real path is
+        os.rename(passing, name, src_dir_fd=folder, dst_dir_fd=folder)
+        os.chmod(name, mode, dir_fd=folder)
+    except OSError:
+        bound.close()
+        raise
+    return bound
+
+
+def unlink(folder: int, token: str) -> None:
+    for name in (token, token + PIPE_SUFFIX):
+        with contextlib.suppress(OSError):
+            os.unlink(name, dir_fd=folder)
+
+
+class Listener(Protocol):
+    def beat(self) -> object: ...
+    def message(self, message: bytes, sender: int | None) -> None: ...
+    def malformed(self, error: Malformed) -> None: ...
+
+
+class Switchboard:
+    """Channels that bring nothing but beats are read in batches; all others at once."""
+
+    def __init__(self) -> None:
+        self.prompt = Poller(batch=16)
+        self.batched = Poller(batch=256)
+        self.batched.pause = _LONGEST_PAUSE
+
+    def allow_for(self, timeout: float) -> None:
+        """A beat counts from when it is read, so the pause must fit in a stall's allowance."""
+        self.batched.pause = min(self.batched.pause, 0.005 + timeout * 0.008)
+
+
+class Channel:
+    __slots__ = ("_beats_in_a_row", "_board", "_lines", "_listener", "_pipe", "_poller", "_socket")
+
+    def __init__(self, folder: int, token: str) -> None:
+        """Touches the disk, so it is for threads."""
+        self._socket = bind(socket.SOCK_DGRAM, folder, token, 0o666)
+        try:
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+            os.mkfifo(token + PIPE_SUFFIX, dir_fd=folder)
+            # Open for writing too, so that it never reads as ended between two writers.
+            self._pipe = os.open(token + PIPE_SUFFIX, os.O_RDWR | os.O_NONBLOCK, dir_fd=folder)
+        except OSError:
+            self._socket.close()
+            unlink(folder, token)
+            raise
+        os.fchmod(self._pipe, 0o666)
+        descriptors.note(self._pipe)
+        self._lines = Lines()
+        self._beats_in_a_row = 0
+        self._poller: Poller | None = None
+
+    def listen(self, board: Switchboard, listener: Listener) -> None:
+        self._board, self._listener = board, listener
+        self._move_to(board.prompt)
+
+    def catch_up(self) -> None:
+        for read in (self._read_socket, self._read_pipe):
+            for _ in range(_MOST_QUEUED):
+                if not read():
+                    break
+
+    def close(self) -> None:
+        self._move_to(None)
+        self._socket.close()
+        os.close(self._pipe)
+
+    def _move_to(self, poller: Poller | None) -> None:
+        if poller is not self._poller:
+            reads = {self._socket.fileno(): self._read_socket, self._pipe: self._read_pipe}
+            for descriptor, read in reads.items():
+                if self._poller:
+                    self._poller.remove(descriptor)
+                if poller:
+                    poller.add(descriptor, read)
+            self._poller = poller
+
+    def _read_socket(self) -> bool:
+        try:
+            message, extras, _, _ = self._socket.recvmsg(MAX_MESSAGE_SIZE + 1, _CREDENTIALS)
+        except BlockingIOError:
+            return False
+        if message == BEAT and self._beats_in_a_row > 1:
+            self._listener.beat()
+        else:
+            self._deliver(message, int.from_bytes(extras[0][2][:4], sys.byteorder) if extras else 0)
+        return True
+
+    def _read_pipe(self) -> bool:
+        try:
+            data = os.read(self._pipe, _PIPE_READ)
+        except BlockingIOError:
+            return False
+        previous = None
+        for message in self._lines.feed(data, more_may_follow=len(data) == _PIPE_READ):
+            if isinstance(message, Malformed):
+                self._listener.malformed(message)
+            elif not message == previous == BEAT:
+                self._deliver(message, None)
+            previous = message
+        if len(data) == _PIPE_READ:  # its writer may be waiting for room
+            self._hurry()
+        return True
+
+    def _deliver(self, message: bytes, sender: int | None) -> None:
+        if message.rstrip(b"\n") == BEAT:
+            self._beats_in_a_row += 1
+            if self._beats_in_a_row == 2:
+                self._move_to(self._board.batched)
+            self._listener.beat()
+        else:
+            self._hurry()
+            self._listener.message(message, sender)
+
+    def _hurry(self) -> None:
+        self._beats_in_a_row = 0
+        self._move_to(self._board.prompt)

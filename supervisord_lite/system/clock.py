@@ -1,0 +1,44 @@
+"""Monotonic time that stands still while the daemon is frozen."""
+
+from time import monotonic
+
+# Waking later than this is a freeze, not scheduling noise.
+_TOLERANCE = 0.1
+_SHORTEST_NAP, _LONGEST_NAP = 0.1, 0.5
+
+
+class Clock:
+    """SIGSTOP, a cgroup freezer or a paused machine may stop the workers too.
+
+    Nothing says when a freeze began. So while any deadline is pending the loop wakes now and then,
+    and if it wakes late, all the time since it last looked is left out.
+    """
+
+    def __init__(self) -> None:
+        self._frozen = 0.0
+        self._last_look = monotonic()
+        self._overdue_at = float("inf")
+
+    def now(self) -> float:
+        real = monotonic()
+        if real > self._overdue_at:
+            self._frozen += real - self._last_look
+            self._overdue_at = real + _TOLERANCE
+        self._last_look = real
+        return real - self._frozen
+
+    def nap_until(self, deadline: float) -> float:
+        """The monotonic time at which the loop must wake, on its way to `deadline`."""
+        left = max(deadline - self.now(), 0)
+        wake = self._last_look + min(left, max(_SHORTEST_NAP, min(left / 4, _LONGEST_NAP)))
+        self._overdue_at = wake + _TOLERANCE
+        return wake
+
+    def rest(self) -> None:
+        """No deadline is pending, so a freeze does not matter."""
+        self._overdue_at = float("inf")
+
+    def continued(self) -> None:
+        """SIGCONT tells of a freeze even if it ended before the loop was due."""
+        if self._overdue_at != float("inf"):
+            self._overdue_at = 0.0

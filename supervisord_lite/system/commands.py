@@ -1,0 +1,99 @@
+"""Short commands of the daemon's own, such as probes and hooks, through the one reaper."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Callable
+from time import monotonic
+from typing import NamedTuple
+
+from supervisord_lite.system import procfs
+from supervisord_lite.system.spawn import Launch, output_pipe, spawn
+from supervisord_lite.system.threads import Pool
+from supervisord_lite.system.trees import Tree, Trees
+
+_MOST_OUTPUT = 256 << 10
+
+
+class Finished(NamedTuple):
+    returncode: int
+    output: str
+
+
+class Commands:
+    def __init__(self, trees: Trees, pool: Pool) -> None:
+        self._trees = trees
+        self._pool = pool
+        self._loop = asyncio.get_running_loop()
+
+    async def run(self, launch: Callable[[], Launch], stdin: bytes = b"") -> Finished:
+        """As `stream`, with the start of the output kept."""
+        output = bytearray()
+        returncode = await self.stream(
+            launch, lambda data: output.extend(data[: _MOST_OUTPUT - len(output)]), stdin
+        )
+        return Finished(returncode, output.decode(errors="replace"))
+
+    async def stream(
+        self, launch: Callable[[], Launch], on_output: Callable[[bytes], None], stdin: bytes = b""
+    ) -> int:
+        """Runs `launch()`, which may block, and returns its exit code. Raises as `spawn` does.
+
+        Cancelling it, as `asyncio.wait_for` does, kills the whole tree. So does its exit, unless it
+        was given input: a hook such as `mail` leaves the delivery to a child.
+        """
+        ended: asyncio.Future[int] = self._loop.create_future()
+        reader = -1
+
+        def start() -> tuple[int, int, float]:
+            with contextlib.ExitStack() as failure, open(os.memfd_create("input"), "w+b") as given:
+                given.write(stdin)
+                given.seek(0)
+                reader, writer = output_pipe()
+                failure.callback(os.close, reader)
+                try:
+                    tree.marks.append(procfs.pipe_mark(reader))
+                    before = monotonic()
+                    pid = spawn(launch(), writer, writer, given.fileno())
+                finally:
+                    os.close(writer)
+                failure.pop_all()
+                return pid, reader, before
+
+        def started(result: tuple[int, int, float] | Exception) -> None:
+            nonlocal reader
+            if isinstance(result, Exception):
+                self._trees.spawn_failed(tree)
+                if not ended.done():
+                    ended.set_exception(result)
+            else:
+                pid, reader, before = result
+                self._loop.add_reader(reader, read)
+                self._trees.adopt(tree, pid, before)
+
+        def read() -> None:
+            with contextlib.suppress(BlockingIOError):
+                if data := os.read(reader, 1 << 16):
+                    on_output(data)
+                else:
+                    self._loop.remove_reader(reader)
+
+        def exited(returncode: int) -> None:
+            if not stdin:
+                self._trees.kill(tree)
+            if not ended.done():
+                ended.set_result(returncode)
+            read()
+
+        def gone() -> None:
+            self._loop.remove_reader(reader)
+            os.close(reader)
+
+        tree = Tree(exited, gone)
+        self._trees.expect(tree)
+        self._pool.submit(start, started)
+        try:
+            return await ended
+        except asyncio.CancelledError:
+            self._trees.kill(tree)
+            raise

@@ -1,0 +1,23 @@
+"""The daemon's own limit on open descriptors.
+
+Workers must get the original limit, and only a full fork can give a child another limit than its
+parent's. So ours is raised when it starts to matter, and small fleets keep vfork's speed.
+"""
+
+import resource
+
+ORIGINAL = resource.getrlimit(resource.RLIMIT_NOFILE)
+_raised = False
+
+
+def note(descriptor: int) -> None:
+    """New descriptors take the lowest free number, so that number says how many are in use."""
+    global _raised
+    soft, hard = ORIGINAL
+    if not _raised and soft < hard and descriptor > soft // 2:
+        _raised = True
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def is_raised() -> bool:
+    return _raised

@@ -1,0 +1,29 @@
+"""The system calls that Python does not wrap."""
+
+import ctypes
+import os
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_PR_SET_CHILD_SUBREAPER = 36
+_IN_MOVED_FROM, _IN_DELETE, _IN_DELETE_SELF, _IN_MOVE_SELF = 0x40, 0x200, 0x400, 0x800
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def become_subreaper() -> None:
+    _checked(_libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))))
+
+
+def watch_removals(folders: list[str]) -> int:
+    """A descriptor that turns readable when one of the folders, or a name in one, goes away."""
+    watcher = _checked(_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
+    mask = _IN_MOVED_FROM | _IN_DELETE | _IN_DELETE_SELF | _IN_MOVE_SELF
+    for folder in folders:
+        if _libc.inotify_add_watch(watcher, os.fsencode(folder), mask) < 0:
+            os.close(watcher)
+            _checked(-1)
+    return watcher

@@ -1,0 +1,68 @@
+"""The sd_notify wire format."""
+
+import re
+
+MAX_MESSAGE_SIZE = 4096
+BEAT = b"WATCHDOG=1"
+_LONGEST_TIME = 10**15  # in microseconds; anything longer is as good as for ever
+_WHOLE_WITHOUT_NEWLINE = (BEAT, b"READY=1")
+_NEW_MESSAGE = re.compile(rb"(WATCHDOG|READY|STOPPING|STATUS|EXTEND_TIMEOUT|X_SV_)\w*=")
+
+
+class Malformed(Exception):
+    pass
+
+
+def parse(message: bytes) -> list[tuple[str, str]]:
+    if len(message) > MAX_MESSAGE_SIZE:
+        raise Malformed(f"longer than {MAX_MESSAGE_SIZE} bytes")
+    try:
+        lines = message.removesuffix(b"\0").decode().split("\n")
+    except UnicodeDecodeError:
+        raise Malformed("not UTF-8") from None
+    fields = [line.removesuffix("\r").partition("=") for line in lines if line.strip()]
+    if not fields:
+        raise Malformed("empty")
+    if b"\0" in message[:-1] or not all(key and equals for key, equals, _ in fields):
+        raise Malformed("expected KEY=VALUE lines")
+    return [(key, value) for key, _, value in fields]
+
+
+def seconds(key: str, microseconds: str) -> float:
+    if not re.fullmatch("[0-9]{1,20}", microseconds):
+        raise Malformed(f"{key} takes a number of microseconds")
+    return min(int(microseconds), _LONGEST_TIME) / 1e6
+
+
+def task(value: str) -> tuple[str, float | None, str]:
+    """The id, timeout and name in an X_SV_TASK line."""
+    key, _, rest = value.partition(" ")
+    microseconds, _, name = rest.partition(" ")
+    return key, seconds("X_SV_TASK", microseconds) or None, name
+
+
+def claimed_pid(key: str) -> int | None:
+    found = re.fullmatch(".*@([1-9][0-9]{0,6})", key)
+    return int(found[1]) if found else None
+
+
+class Lines:
+    """Cuts what arrives on a pipe into messages. A half-written one does not spoil the next."""
+
+    __slots__ = ("_unfinished",)
+
+    def __init__(self) -> None:
+        self._unfinished = b""
+
+    def feed(self, data: bytes, *, more_may_follow: bool) -> list[bytes | Malformed]:
+        """`more_may_follow` says that `data` was cut by our buffer's size, not by its writer."""
+        messages: list[bytes | Malformed] = []
+        if self._unfinished and _NEW_MESSAGE.match(data):
+            messages.append(Malformed("half-written: a line on the pipe ends with a newline"))
+            self._unfinished = b""
+        *lines, rest = (self._unfinished + data).split(b"\n")
+        if rest in _WHOLE_WITHOUT_NEWLINE and not more_may_follow:
+            lines.append(rest)
+            rest = b""
+        self._unfinished = rest[: MAX_MESSAGE_SIZE + 1]
+        return messages + [line for line in lines if line]
