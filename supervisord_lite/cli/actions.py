@@ -1,0 +1,187 @@
+"""The commands that change something, wait for the outcome and report it."""
+
+from collections.abc import Callable
+from textwrap import indent
+from typing import Any
+
+import click
+
+from supervisord_lite import text
+from supervisord_lite.cli import render
+from supervisord_lite.cli.common import parsed_as
+from supervisord_lite.cli.completion import names, targets_argument
+from supervisord_lite.cli.connection import Answer, Connection, pass_connection
+
+Targets = tuple[str, ...]
+_PLANNED = {"add": "add", "remove": "remove", "update": "update in place", "restart": "restart"}
+
+
+def _action(command: Callable[..., None]) -> Any:
+    no_wait = click.option(
+        "--no-wait", "wait", is_flag=True, flag_value=False, default=True, help="Only ask for it."
+    )
+    return no_wait(render.json_option(pass_connection(command)))
+
+
+def _report(answer: Answer, as_json: bool, verb: str | None = None) -> None:
+    results, halted = answer["results"], answer.get("halted", [])
+    if as_json:
+        render.print_json(answer)
+    else:
+        if done := [_describe(result, verb) for result in results if not result["problem"]]:
+            click.echo("\n".join(done))
+        for result in (result for result in results if result["problem"]):
+            said = f"{result['name']}: failed: {text.printable(result['problem'])}"
+            output = text.printable_lines(result["output"] or "").splitlines()[-10:]
+            click.echo("\n".join([said, *(indent(line, "    ") for line in output)]), err=True)
+        for halt in halted:
+            click.echo(f"rollout {halt}", err=True)
+    if halted or any(result["problem"] for result in results):
+        raise SystemExit(1)
+
+
+def _describe(result: Answer, verb: str | None) -> str:
+    state = verb or render.paint(result["state"], render.STATE_COLOURS.get(result["state"]))
+    pid = f" (pid {result['pid']})" if result["pid"] else ""
+    killed = "; it had to be killed at its drain_timeout" if result["killed"] and not verb else ""
+    return f"{result['name']}: {state}{pid}{killed}"
+
+
+@click.command()
+@targets_argument(required=True)
+@_action
+def start(connection: Connection, targets: Targets, wait: bool, as_json: bool) -> None:
+    """Start instances, and whatever they depend on.
+
+    \b
+    Example:
+      svctl start mailer
+    """
+    _report(connection.ask("start", targets=targets, wait=wait), as_json)
+
+
+@click.command()
+@targets_argument(required=True)
+@_action
+def stop(connection: Connection, targets: Targets, wait: bool, as_json: bool) -> None:
+    """Drain instances and keep them stopped.
+
+    \b
+    Example:
+      svctl stop mailer:2 @batch
+    """
+    _report(connection.ask("stop", targets=targets, wait=wait), as_json)
+
+
+@click.command()
+@targets_argument(required=True)
+@click.option("--rolling", is_flag=True, help="One at a time, halting at the first that fails.")
+@_action
+def restart(
+    connection: Connection, targets: Targets, rolling: bool, wait: bool, as_json: bool
+) -> None:
+    """Drain instances and start them again.
+
+    \b
+    Example:
+      svctl restart --rolling web
+    """
+    _report(connection.ask("restart", targets=targets, rolling=rolling, wait=wait), as_json)
+
+
+@click.command()
+@click.argument("name", shell_complete=names("workers"))
+@click.argument("count", metavar="N", type=click.IntRange(min=0))
+@_action
+def scale(connection: Connection, name: str, count: int, wait: bool, as_json: bool) -> None:
+    """Set a worker's number of instances, until its `count` changes in the file.
+
+    \b
+    Example:
+      svctl scale mailer 8
+    """
+    _report(connection.ask("scale", targets=[name], count=count, wait=wait), as_json)
+    if not as_json:
+        click.echo(f"{name}: {text.counted(count, 'instance')}")
+
+
+@click.command()
+@click.argument("number", metavar="SIG", callback=parsed_as("SIGNAL"))
+@targets_argument(required=True)
+@render.json_option
+@pass_connection
+def signal(connection: Connection, number: int, targets: Targets, as_json: bool) -> None:
+    """Send a signal to each instance's main process.
+
+    \b
+    Example:
+      svctl signal HUP web
+    """
+    _report(connection.ask("signal", targets=targets, signal=number), as_json, "signalled")
+
+
+@click.command()
+@targets_argument(required=True)
+@click.option(
+    "--for",
+    "seconds",
+    metavar="DURATION",
+    default="30m",
+    show_default=True,
+    callback=parsed_as("DURATION"),
+    help="0 watches them again now.",
+)
+@render.json_option
+@pass_connection
+def unwatch(connection: Connection, targets: Targets, seconds: float, as_json: bool) -> None:
+    """Suspend the watchdog for a while, as for a debugger.
+
+    \b
+    Example:
+      svctl unwatch mailer:0 --for 10m
+    """
+    verb = f"unwatched for {text.duration(seconds)}" if seconds else "watched again"
+    _report(connection.ask("unwatch", targets=targets, seconds=seconds), as_json, verb)
+
+
+@click.command()
+@click.option("--dry-run", is_flag=True, help="Show the plan and change nothing.")
+@_action
+def reload(connection: Connection, dry_run: bool, wait: bool, as_json: bool) -> None:
+    """Read the config again, and touch only what has changed.
+
+    \b
+    Example:
+      svctl reload --dry-run
+    """
+    answer = connection.ask("reload", dry_run=dry_run, wait=wait)
+    if not as_json:
+        for change in answer["changes"]:
+            keys = f" ({', '.join(change['keys'])})" if change["keys"] else ""
+            click.echo(f"{change['name']}: {_PLANNED[change['action']]}{keys}")
+        for key in answer["needs_restart"]:
+            click.echo(f"{key}: keeps its old value until the daemon is restarted")
+        if not answer["changes"] and not answer["needs_restart"]:
+            click.echo("nothing has changed")
+    _report(answer, as_json)
+
+
+@click.command()
+@_action
+def shutdown(connection: Connection, wait: bool, as_json: bool) -> None:
+    """Drain all workers and end the daemon. Exits 1 if one had to be killed.
+
+    \b
+    Example:
+      svctl shutdown
+    """
+    outcome: Answer = {}
+    connection.ask("shutdown", outcome.update, ends_with_daemon=True, wait=wait)
+    if as_json:
+        render.print_json(outcome)
+    elif outcome.get("killed"):
+        click.echo(f"the daemon has exited; it had to kill {text.listed(outcome['killed'])}")
+    else:
+        click.echo("the daemon has exited" if wait else "the daemon is shutting down")
+    if outcome.get("killed"):
+        raise SystemExit(1)

@@ -1,0 +1,79 @@
+"""`svctl check` and `svctl schema`."""
+
+import os
+import shutil
+from collections.abc import Iterator
+
+import click
+
+from supervisord_lite import text
+from supervisord_lite.cli import render
+from supervisord_lite.cli.connection import Connection, pass_connection
+from supervisord_lite.config import load, locate
+from supervisord_lite.config.expand import fill
+from supervisord_lite.config.spec import WorkerSpec
+from supervisord_lite.errors import ConfigError
+from supervisord_lite.policy.shutdown import longest_shutdown
+from supervisord_lite.system import environment
+
+
+@click.command()
+@click.argument("file", required=False, type=click.Path())
+@render.json_option
+@pass_connection
+def check(connection: Connection, file: str | None, as_json: bool) -> None:
+    """Check a config without running it. Exits 78 if it is wrong.
+
+    With no FILE or -c, it checks the default file, or else that of the running daemon.
+
+    \b
+    Example:
+      svctl check app.toml
+    """
+    path = file or connection.config or locate.default_file() or connection.config_file()
+    if not path:
+        raise ConfigError(f"no config file: name one, or make {locate.DEFAULT_FILES[0]}")
+    config = load.load(path)
+    specs = config.workers.values()
+    instances, longest = sum(spec.count for spec in specs), longest_shutdown(config)
+    warnings = [f"{spec.name}: {problem}" for spec in specs for problem in _spawn_problems(spec)]
+    if as_json:
+        counts = {"workers": len(specs), "instances": instances}
+        render.print_json(
+            {"config": config.path, **counts, "longest_shutdown": longest, "warnings": warnings}
+        )
+        return
+    for warning in warnings:
+        click.echo(f"warning: {text.printable(warning)}", err=True)
+    counted = f"{text.counted(len(specs), 'worker')}, {text.counted(instances, 'instance')}"
+    click.echo(f"{text.printable(str(config.path))} is valid: {counted}")
+    click.echo(f"A shutdown takes {longest:g}s at most; set any grace period above that.")
+
+
+def _spawn_problems(spec: WorkerSpec) -> Iterator[str]:
+    """Not errors, as a deploy may mend them before the worker is spawned."""
+    variables = {**environment.INHERITED}
+    try:
+        variables |= environment.from_files(spec, 0)
+    except ConfigError as error:
+        yield str(error)
+    directory, program = fill(spec.directory, 0), fill(spec.command[0], 0)
+    search = fill((variables | spec.environment).get("PATH", os.defpath), 0)
+    search = ":".join(os.path.join(directory, folder) for folder in search.split(":"))
+    if not os.path.isdir(directory):
+        yield f"there is no directory {directory}"
+    elif not shutil.which(
+        os.path.join(directory, program) if "/" in program else program, path=search
+    ):
+        yield f"{program} is not found, or cannot be run"
+
+
+@click.command()
+def schema() -> None:
+    """Print the config's JSON Schema, for editors.
+
+    \b
+    Example:
+      svctl schema > supervisord-lite.schema.json
+    """
+    render.print_json(load.json_schema())

@@ -1,0 +1,43 @@
+"""What both commands share: how they fail, and the kinds of argument that they take."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from supervisord_lite import text
+from supervisord_lite.errors import UserError
+
+HELP_OPTIONS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+
+
+def complain(error: UserError) -> int:
+    click.echo(f"error: {text.printable_lines(str(error))}", err=True)
+    return error.exit_code
+
+
+def run(command: click.Command) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # a worker's text may not fit the terminal's encoding
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        command()
+    except UserError as error:
+        sys.exit(complain(error))
+
+
+def parsed_as(kind_name: str) -> Callable[[click.Context, click.Parameter, str | None], Any]:
+    """A callback that reads an argument as the config reads that kind of value."""
+
+    def callback(_context: click.Context, _parameter: click.Parameter, value: str | None) -> Any:
+        from supervisord_lite.config import values
+        from supervisord_lite.config.expand import Invalid
+
+        kind: values.Kind = getattr(values, kind_name)
+        try:
+            return None if value is None else kind.read(value, values.Scope("/", {}))
+        except (Invalid, ValueError):
+            raise click.BadParameter(f"expected {kind.expected}") from None
+
+    return callback

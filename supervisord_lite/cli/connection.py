@@ -1,0 +1,163 @@
+"""Finds the daemon, and talks to its control socket."""
+
+import contextlib
+import json
+import os
+import socket
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from supervisord_lite.cli.render import Progress
+from supervisord_lite.config import locate
+from supervisord_lite.config.locate import Folders
+from supervisord_lite.errors import ConfigError, Unreachable, UserError
+
+# To greet, and to answer what needs no waiting. A daemon that takes longer is frozen.
+_PATIENCE = 15.0
+
+Answer = dict[str, Any]
+
+
+class NotRunning(Unreachable):
+    pass
+
+
+class Refused(UserError):
+    def __init__(self, message: str, exit_code: int) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+class Connection:
+    def __init__(self, config: str | None, socket_path: str | None) -> None:
+        self.config = config and os.path.abspath(config)
+        self._socket_path = socket_path
+
+    @property
+    def has_explicit_socket(self) -> bool:
+        return bool(self._socket_path and not self.config)
+
+    def ask(
+        self,
+        command: str,
+        on_item: Callable[[Answer], None] | None = None,
+        *,
+        ends_with_daemon: bool = False,
+        **fields: object,
+    ) -> Answer:
+        """The last line of the answer. `ends_with_daemon` is for when its exit is no failure."""
+        progress = Progress()
+        with self._connect() as line, line.makefile("rb") as answers:
+            try:
+                self._check(json.loads(answers.readline()))
+                line.sendall(json.dumps({"command": command, **fields}).encode() + b"\n")
+                line.settimeout(
+                    None if fields.get("follow") or fields.get("wait") else 4 * _PATIENCE
+                )
+            except (ValueError, KeyError, ConnectionError):
+                raise Unreachable("the daemon closed the connection") from None
+            except TimeoutError:
+                raise Unreachable("the daemon does not answer; is it frozen?") from None
+            while answer := self._next(answers):
+                if "progress" in answer:
+                    progress.show(answer["progress"])
+                    continue
+                progress.clear()
+                if "error" in answer:
+                    raise Refused(answer["error"], answer["exit_code"])
+                if "item" not in answer:
+                    return answer
+                assert on_item
+                on_item(answer["item"])
+        progress.clear()
+        if ends_with_daemon:
+            return {}
+        raise Unreachable("the daemon exited before it had answered")
+
+    def config_file(self) -> str | None:
+        """The one given, else the running daemon's, else the default one."""
+        if not self.config:
+            with contextlib.suppress(OSError, ValueError, Unreachable), self._connect() as line:
+                path: str | None = json.loads(line.makefile("rb").readline())["config"]
+                return path
+        return self.config or locate.default_file()
+
+    def jobs_url(self) -> str | None:
+        if not self.config and not self._socket_path and (url := os.environ.get("SV_JOBS_URL")):
+            return url
+        if not self.config:
+            with contextlib.suppress(NotRunning):
+                running: str | None = self.ask("jobs-url")["url"]
+                return running
+        from supervisord_lite.config.load import load
+
+        path = self.config or locate.default_file()
+        return (path and load(path).jobs.url) or os.environ.get("SV_JOBS_URL")
+
+    def folder_choices(self, choices: Callable[[Folders, int], list[str]]) -> list[str]:
+        """The user's before the system's."""
+        settings = [locate.folders_of(self.config)] if self.config else [Folders()]
+        if not self.config and (default := locate.default_file()):
+            with contextlib.suppress(ConfigError):
+                settings.insert(0, locate.folders_of(default))
+        uids = dict.fromkeys([os.geteuid(), 0])
+        found = [folder for each in settings for uid in uids for folder in choices(each, uid)]
+        explicit = len(set(found)) == 1
+        return [each for each in dict.fromkeys(found) if explicit or not locate.is_planted(each)]
+
+    def _connect(self) -> socket.socket:
+        paths = [self._socket_path or ""]
+        if not self._socket_path:
+            folders = self.folder_choices(Folders.runtime_choices)
+            paths = [f"{folder}/{locate.CONTROL_SOCKET}" for folder in folders]
+        denied = None
+        for path in paths:
+            try:
+                return _connect_to(path)
+            except PermissionError:
+                denied = denied or path
+            except (TimeoutError, BlockingIOError):
+                raise Unreachable(f"the daemon at {path} does not answer; is it frozen?") from None
+            except OSError:
+                continue
+        if denied:
+            raise Unreachable(f"no permission to use {denied}; see [daemon] socket_group")
+        raise NotRunning(f"no daemon is running at {paths[0]}")
+
+    def _check(self, greeting: Answer) -> None:
+        theirs = greeting["config"]
+        if self.config and not (
+            theirs and os.path.realpath(theirs) == os.path.realpath(self.config)
+        ):
+            raise Unreachable(
+                f"the daemon there runs {theirs or 'a command without a file'}, not {self.config}"
+            )
+
+    def _next(self, answers: Any) -> Answer | None:
+        try:
+            line = answers.readline()
+        except ConnectionError:
+            return None
+        except TimeoutError:
+            raise Unreachable("the daemon has stopped answering; is it frozen?") from None
+        # An empty result must still count as an answer.
+        return (json.loads(line) or {"done": True}) if line.endswith(b"\n") else None
+
+
+def _connect_to(path: str) -> socket.socket:
+    target = os.open(path, os.O_PATH)  # through /proc, a path of any length fits a socket address
+    line = socket.socket(socket.AF_UNIX)
+    try:
+        line.settimeout(_PATIENCE)
+        line.connect(f"/proc/self/fd/{target}")
+        return line
+    except OSError:
+        line.close()
+        raise
+    finally:
+        os.close(target)
+
+
+pass_connection = click.make_pass_decorator(Connection)

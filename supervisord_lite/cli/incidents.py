@@ -1,0 +1,218 @@
+"""`svctl incidents`, `why` and `stack`: what went wrong, and what a worker is doing now."""
+
+import os
+import time
+from textwrap import indent
+
+import click
+
+from supervisord_lite import text
+from supervisord_lite.cli import render
+from supervisord_lite.cli.completion import complete_target, targets_argument
+from supervisord_lite.cli.connection import Answer, Connection, NotRunning, pass_connection
+from supervisord_lite.config.locate import Folders
+from supervisord_lite.errors import UsageError, UserError
+from supervisord_lite.system import incident_files
+from supervisord_lite.system.incident_files import Incident
+
+_LISTED = 30
+_OUTPUT_LINES = 15
+_target = click.argument("target", required=False, shell_complete=complete_target)
+
+
+@click.command()
+@_target
+@click.option(
+    "-n", "count", type=click.IntRange(min=0), help=f"At most this many; {_LISTED} in a table."
+)
+@render.json_option
+@pass_connection
+def incidents(connection: Connection, target: str | None, count: int | None, as_json: bool) -> None:
+    """List failed runs, newest first. Works while the daemon is down.
+
+    \b
+    Example:
+      svctl incidents mailer
+    """
+    found, total = _fetch(connection, target, _LISTED if count is None and not as_json else count)
+    if as_json:
+        render.print_json({"incidents": found})
+    elif not total:
+        click.echo("no incidents")
+    else:
+        rows = [
+            [
+                each["id"],
+                render.ago(each["time"]),
+                each["instance"],
+                each["reason"],
+                each["reading"],
+            ]
+            for each in found
+        ]
+        render.table(["ID", "WHEN", "INSTANCE", "REASON", "READING"], rows)
+        if total > len(found):
+            click.echo(f"and {total - len(found)} older; -n shows more")
+
+
+@click.command()
+@click.argument("target", required=False, metavar="[TARGET_OR_ID]", shell_complete=complete_target)
+@render.json_option
+@pass_connection
+def why(connection: Connection, target: str | None, as_json: bool) -> None:
+    """Explain an incident, by default the latest. Works while the daemon is down.
+
+    \b
+    Examples:
+      svctl why
+      svctl why mailer:2
+    """
+    found, _ = _fetch(connection, target, 1)
+    if not found:
+        raise UserError(f"{target} has had no incident" if target else "there has been no incident")
+    if as_json:
+        render.print_json(found[0])
+    else:
+        _explain(found[0])
+
+
+@click.command()
+@targets_argument(required=True)
+@render.json_option
+@pass_connection
+def stack(connection: Connection, targets: tuple[str, ...], as_json: bool) -> None:
+    """Show what live instances are doing, without harming them.
+
+    \b
+    Example:
+      svctl stack mailer:0
+    """
+    found: list[Answer] = []
+    connection.ask("stack", found.append, targets=targets)
+    if as_json:
+        render.print_json({"instances": found})
+    for index, each in enumerate([] if as_json else found):
+        click.echo("\n" if index else "", nl=False)
+        _heading(f"{each['instance']}: {each['reading'] or each['state']}")
+        _block("Stack", each["stack"])
+        _processes(each["processes"])
+        if each["processes"] and not each["stack"]:
+            click.echo(
+                "\nNo stack: that takes the heartbeat client, or py-spy for a Python program."
+            )
+    if not any(each["processes"] for each in found):
+        raise UserError("no process is running there")
+
+
+def _fetch(
+    connection: Connection, target: str | None, count: int | None
+) -> tuple[list[Incident], int]:
+    targets = [target] if target else []
+    found: list[Incident] = []
+    try:
+        return found, connection.ask("incidents", found.append, targets=targets, count=count)[
+            "total"
+        ]
+    except NotRunning:
+        folders = [
+            path for path in connection.folder_choices(Folders.state_choices) if os.path.isdir(path)
+        ]
+        if connection.has_explicit_socket:
+            raise
+    if not folders:
+        return [], 0
+    try:
+        state_dir = os.open(folders[0], os.O_RDONLY)
+        every = incident_files.index(state_dir)
+        known = {name for filed in every for name in (filed.instance, filed.instance.split(":")[0])}
+        chosen = incident_files.choose(
+            every, targets, lambda name: _configured(connection, name, known)
+        )
+        loaded = [incident_files.load(state_dir, filed) for filed in chosen[:count]]
+    except OSError as error:
+        raise UserError(f"cannot read the incidents in {folders[0]}: {error.strerror}") from None
+    return list(filter(None, loaded)), len(chosen)
+
+
+def _configured(connection: Connection, target: str, with_incidents: set[str]) -> list[str]:
+    """With the daemon down, only the config knows tags and the workers that never failed."""
+    from supervisord_lite.config.load import load
+
+    path = connection.config_file()
+    specs = load(path).workers if path else {}
+    meant = [name for name, spec in specs.items() if target.removeprefix("@") in spec.tags]
+    if not (meant and target.startswith("@")) and target.split(":")[0] not in (*specs, "all"):
+        nearest = text.suggestion(target, [*specs, *with_incidents])
+        raise UsageError(f"nothing is named '{target}'{nearest}")
+    return [name for name in with_incidents if target[0] == "@" and name.split(":")[0] in meant]
+
+
+def _explain(incident: Incident) -> None:
+    _heading(f"{incident['instance']}: {incident['reading']}")
+    ending = f"exit code {incident['exit_code']}" if incident["exit_code"] is not None else None
+    if incident["signal"]:
+        sender = "sent by the supervisor" if incident["killed_by_supervisor"] else None
+        ending = ", ".join(filter(None, [incident["signal"], sender]))
+        if incident["signal"] == "SIGKILL" and not sender:
+            ending += ", not the supervisor's (the kernel sends it when memory runs out)"
+    uptime, silence = incident["uptime"], incident["heartbeat_age"]
+    facts = {
+        "Reason": f"{incident['reason']}: {incident['problem']}",
+        "When": f"{_local(incident['time'])} ({render.ago(incident['time'])})",
+        "Task": incident["task"],
+        "Status": incident["status"],
+        "Last beat": None if silence is None else f"{text.duration(silence)} before the end",
+        "Ended with": ending,
+        "Run": incident["id"]
+        + ("" if uptime is None else f", pid {incident['pid']}, up for {text.duration(uptime)}"),
+    }
+    click.echo()
+    for name, value in facts.items():
+        if value:
+            click.echo(f"  {name:<12}{text.printable(value)}")
+    _block("Stack", incident["stack"])
+    _processes(incident["processes"])
+    _block("Last output", "\n".join(incident["output"].split("\n")[-_OUTPUT_LINES - 1 :]))
+    earlier = [f"{_local(each['time'])}  {each['outcome']}" for each in incident["history"]]
+    _block("Earlier runs", "\n".join(reversed(earlier)))
+
+
+def _local(epoch: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(epoch))
+
+
+def _heading(line: str) -> None:
+    click.echo(render.paint(text.printable(line), bold=True))
+
+
+def _block(title: str, body: str) -> None:
+    if body.strip():
+        click.echo()
+        _heading(title)
+        click.echo(indent(text.printable_lines(body).rstrip(), "  "))
+
+
+def _processes(processes: list[Answer]) -> None:
+    depths: dict[int, int] = {}
+    rows = []
+    for each in _in_tree_order(processes):
+        depth = depths[each["pid"]] = depths.get(each["parent"], -1) + 1
+        cpu = None if each["cpu_percent"] is None else f"{each['cpu_percent']:.0f}%"
+        name, memory = "  " * depth + each["name"], text.size(each["memory"])
+        connections = text.listed(each["connections"], 5) or None
+        rows.append(
+            [each["pid"], name, each["state"], cpu, memory, each["waiting_in"], connections]
+        )
+    if rows:
+        click.echo()
+        _heading("Processes")
+        headers = ["PID", "NAME", "STATE", "CPU", "MEMORY", "WAITING IN", "CONNECTIONS"]
+        click.echo(indent("\n".join(render.table_lines(headers, rows)), "  "))
+
+
+def _in_tree_order(processes: list[Answer]) -> list[Answer]:
+    """They come with parents first."""
+    lineage: dict[int, tuple[int, ...]] = {}
+    for each in processes:
+        lineage[each["pid"]] = (*lineage.get(each["parent"], ()), each["pid"])
+    return sorted(processes, key=lambda each: lineage[each["pid"]])

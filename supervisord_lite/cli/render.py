@@ -1,0 +1,112 @@
+"""What every command prints with."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import click
+
+from supervisord_lite import text
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+STATE_COLOURS = {
+    "running": "green",
+    "starting": "yellow",
+    "waiting": "yellow",
+    "stopping": "yellow",
+    "backoff": "red",
+    "fatal": "red",
+}
+
+
+class Cell(NamedTuple):
+    text: str
+    colour: str | None
+
+
+def json_option(command: F) -> F:
+    return click.option("--json", "as_json", is_flag=True, help="Print JSON.")(command)
+
+
+def print_json(value: object) -> None:
+    # Indenting is for people, and makes the encoder several times slower.
+    click.echo(json.dumps(value, indent=2 if sys.stdout.isatty() else None))
+
+
+def is_coloured() -> bool:
+    return (
+        sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    )
+
+
+def paint(shown: str, colour: str | None = None, *, bold: bool = False) -> str:
+    return click.style(shown, fg=colour, bold=bold or None) if is_coloured() else shown
+
+
+def ago(epoch: float) -> str:
+    return f"{text.duration(max(round(time.time() - epoch), 0))} ago"
+
+
+def width(shown: str) -> int:
+    if shown.isascii():
+        return len(shown)
+    from unicodedata import combining, east_asian_width
+
+    return sum(0 if combining(c) else 2 if east_asian_width(c) in "WF" else 1 for c in shown)
+
+
+def table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Aligned columns. A cell is any value, None for a dash, or a Cell for a colour."""
+    click.echo("\n".join(table_lines(headers, rows)))
+
+
+def table_lines(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+    coloured = is_coloured()
+    columns = []
+    for index, cells in enumerate(zip(headers, *rows, strict=True)):
+        shown = [
+            text.printable(c.text if isinstance(c, Cell) else "-" if c is None else str(c))
+            for c in cells
+        ]
+        widths = list(map(width, shown))
+        widest = max(widths) if index < len(headers) - 1 else 0
+        if coloured:
+            shown = [
+                click.style(each, fg=cell.colour)
+                if isinstance(cell, Cell) and cell.colour
+                else each
+                for each, cell in zip(shown, cells, strict=True)
+            ]
+        columns.append([each + " " * (widest - w) for each, w in zip(shown, widths, strict=True)])
+    lines = ["  ".join(row).rstrip() for row in zip(*columns, strict=True)]
+    return [paint(lines[0], bold=True), *lines[1:]]
+
+
+class Progress:
+    """What a command is waiting for, on stderr: one changing line on a terminal, else a few."""
+
+    _QUIET_TIME = 5.0
+
+    def __init__(self) -> None:
+        self._in_place = sys.stderr.isatty()
+        self._shown_at: float | None = None
+
+    def show(self, message: str) -> None:
+        message, now = text.printable(message), time.monotonic()
+        if self._in_place:
+            columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+            click.echo(f"\r\x1b[K{message[: columns - 1]}", err=True, nl=False)
+        elif self._shown_at is None or now > self._shown_at + self._QUIET_TIME:
+            click.echo(message, err=True)
+        else:
+            return
+        self._shown_at = now
+
+    def clear(self) -> None:
+        if self._in_place and self._shown_at is not None:
+            click.echo("\r\x1b[K", err=True, nl=False)
+            self._shown_at = None

@@ -1,0 +1,99 @@
+"""`supervisord-lite`, the daemon's command."""
+
+import contextlib
+import os
+import signal
+import sys
+from typing import Any
+
+import click
+
+from supervisord_lite import __version__
+from supervisord_lite.cli import common
+from supervisord_lite.config import load, locate
+from supervisord_lite.config.spec import Config, DaemonSpec
+from supervisord_lite.errors import ConfigError, UserError
+
+# structlog imports these whenever they are installed, for features that we do not use.
+_UNWANTED = ("rich", "pygments", "colorama", "better_exceptions", "greenlet", "twisted")
+
+
+@click.command(context_settings={**common.HELP_OPTIONS, "allow_interspersed_args": False})
+@click.option("-c", "--config", "path", metavar="FILE", help="The config file.")
+@click.option("--log-format", type=click.Choice(["text", "json"]), help="Of the daemon's own log.")
+@click.option("--heartbeat-timeout", metavar="DURATION", help="With COMMAND.")
+@click.option("--drain-timeout", metavar="DURATION", help="With COMMAND.")
+@click.option("--count", metavar="N", help="With COMMAND: how many instances.")
+@click.option("--http", metavar="ADDRESS", help="With COMMAND: serve probes and metrics here.")
+@click.version_option(__version__, prog_name="supervisord-lite")
+@click.argument("command", nargs=-1)
+def serve(
+    path: str | None,
+    log_format: str | None,
+    http: str | None,
+    command: tuple[str, ...],
+    **worker: str | None,
+) -> None:
+    """Run workers in the foreground, and restart those that exit or hang.
+
+    The workers come from FILE, by default ./supervisord-lite.toml or
+    /etc/supervisord-lite/supervisord-lite.toml. Or give one COMMAND: the daemon then exits when
+    that has ended for good.
+
+    \b
+    Examples:
+      supervisord-lite -c app.toml
+      supervisord-lite --heartbeat-timeout 1m --count 4 -- python -m mailer
+    """
+    given = {key: value for key, value in worker.items() if value is not None}
+    if command and path:
+        raise click.UsageError("give a config file or a command, not both")
+    if not command and (given or http):
+        raise click.UsageError("these options go with a command; with a file, set them there")
+    config = None
+    try:
+        config = _config(path, command, given, http)
+        exit_code = _run_daemon(config, log_format or config.daemon.log_format)
+    except UserError as error:
+        exit_code = common.complain(error)
+        _tell_kubernetes((config.daemon if config else DaemonSpec()).termination_log, error)
+    os._exit(exit_code)  # a thread may be stuck on a dead disk, or on a reader that has stopped
+
+
+def _config(
+    path: str | None, command: tuple[str, ...], worker: dict[str, Any], http: str | None
+) -> Config:
+    if command:
+        return load.from_command(command, worker, {"http": http} if http else {})
+    if path := path or locate.default_file():
+        return load.load(path)
+    raise ConfigError(f"no config file: give one with -c, or make {locate.DEFAULT_FILES[0]}")
+
+
+def _run_daemon(config: Config, log_format: str) -> int:
+    blocked = dict.fromkeys(name for name in _UNWANTED if name not in sys.modules)
+    sys.modules.update(blocked)  # type: ignore[arg-type]  # None makes an import fail
+    from supervisord_lite.daemon import main
+
+    try:
+        return main.run(config, log_format)
+    except (OSError, RuntimeError) as error:
+        raise UserError(f"cannot start: {error}") from None
+
+
+def _tell_kubernetes(path: str, error: UserError) -> None:
+    from supervisord_lite.system.termination import write_termination_log
+
+    write_termination_log(path, str(error))
+
+
+def main() -> None:
+    # As PID 1 these would be ignored until the daemon's own handlers are in place.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: os._exit(0))
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    with contextlib.suppress(OSError):
+        while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:  # started with a stream closed
+            os.set_inheritable(spare, True)
+        os.close(spare)
+    common.run(serve)

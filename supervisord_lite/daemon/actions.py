@@ -1,0 +1,167 @@
+"""The control commands that change something, and wait for the outcome."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from supervisord_lite import text
+from supervisord_lite.daemon import status
+from supervisord_lite.daemon.control import Answer, Client, Handler, Request
+from supervisord_lite.daemon.reloading import Reloader
+from supervisord_lite.daemon.supervisor import Supervisor
+from supervisord_lite.errors import UsageError
+from supervisord_lite.policy.effects import Attempt
+from supervisord_lite.policy.fleet import Attempts
+from supervisord_lite.policy.instance import Instance
+from supervisord_lite.policy.machine import Phase
+from supervisord_lite.policy.rollout import Rollout
+from supervisord_lite.system import procfs
+
+_PROGRESS_INTERVAL = 0.5
+_OUTPUT_WITH_A_FAILURE = 1000
+
+
+async def settled(attempts: Iterable[Attempt]) -> None:
+    """Returns once all are done."""
+    done = asyncio.Event()
+    for attempt in attempts:
+        if not attempt.done:
+            done.clear()
+            attempt.on_done.append(done.set)
+            await done.wait()
+
+
+class Actions:
+    def __init__(self, supervisor: Supervisor, reloader: Reloader) -> None:
+        self._supervisor, self._fleet, self._reloader = supervisor, supervisor.fleet, reloader
+        self._farewells: list[Client] = []
+        self.handlers: dict[str, Handler] = {
+            "start": self._start,
+            "stop": self._stop,
+            "restart": self._restart,
+            "scale": self._scale,
+            "signal": self._signal,
+            "unwatch": self._unwatch,
+            "reload": self._reload,
+            "shutdown": self._shutdown,
+        }
+
+    def say_farewell(self, exit_code: int, killed: list[str]) -> None:
+        """Just before the exit, whose closing of the connection tells them that we are gone."""
+        for client in self._farewells:
+            client.offer(lambda: {"exit_code": exit_code, "killed": killed})
+
+    def _chosen(self, request: Request) -> list[Instance]:
+        if not request.targets:
+            raise UsageError(f"{request.command} needs a target")
+        return self._fleet.select(request.targets)
+
+    async def _start(self, request: Request, client: Client) -> Answer:
+        return await self._outcome(request, client, self._fleet.start(self._chosen(request)))
+
+    async def _stop(self, request: Request, client: Client) -> Answer:
+        attempts = {instance: instance.stop() for instance in self._chosen(request)}
+        return await self._outcome(request, client, attempts)
+
+    async def _restart(self, request: Request, client: Client) -> Answer:
+        chosen = self._chosen(request)
+        if request.rolling:
+            return await self._outcome(request, client, {}, [self._fleet.roll(chosen)])
+        return await self._outcome(request, client, self._fleet.start(chosen, restart=True))
+
+    async def _scale(self, request: Request, client: Client) -> Answer:
+        if len(request.targets) != 1 or request.count is None:
+            raise UsageError("scale needs one worker and a count")
+        attempts = self._fleet.scale(request.targets[0], request.count)
+        self._supervisor.bus.publish("scaled", worker=request.targets[0], count=request.count)
+        return await self._outcome(request, client, attempts)
+
+    async def _signal(self, request: Request, _: Client) -> Answer:
+        if request.signal is None:
+            raise UsageError("signal needs a signal")
+        results = []
+        for instance in self._chosen(request):
+            slot = self._supervisor.slots.get(instance.name)
+            tree = slot.active.tree if slot and slot.active else None
+            if tree and tree.pid and tree.is_alive:
+                procfs.send(tree.pid, request.signal)
+                results.append(self._result(instance, None))
+            else:
+                results.append(self._result(instance, "it has no process"))
+        return {"results": results}
+
+    async def _unwatch(self, request: Request, client: Client) -> Answer:
+        if request.seconds is None:
+            raise UsageError("unwatch needs a time")
+        chosen = self._chosen(request)
+        for instance in chosen:
+            instance.unwatch(request.seconds)
+        return await self._outcome(request, client, dict.fromkeys(chosen, Attempt().finish()))
+
+    async def _reload(self, request: Request, client: Client) -> Answer:
+        done = await self._reloader.reload(dry_run=request.dry_run)
+        outcome = await self._outcome(request, client, done.attempts, done.rollouts)
+        return {"changes": done.changes, "needs_restart": done.needs_restart, **outcome}
+
+    async def _shutdown(self, request: Request, client: Client) -> Answer:
+        self._supervisor.shut_down("svctl shutdown")
+        shutdown = self._fleet.shutdown
+        assert shutdown
+        if request.wait:
+            self._farewells.append(client)
+            await self._report(client, asyncio.Event().wait, lambda: shutdown.remaining)
+        return {}
+
+    async def _outcome(
+        self, request: Request, client: Client, attempts: Attempts, rollouts: Iterable[Rollout] = ()
+    ) -> Answer:
+        def in_progress() -> list[Instance]:
+            current = [each.current for each in rollouts if each.current and not each.outcome.done]
+            return current + [instance for instance, each in attempts.items() if not each.done]
+
+        self._supervisor.settle_soon()
+        if request.wait:
+            awaited = [*attempts.values(), *(rollout.outcome for rollout in rollouts)]
+            await self._report(client, lambda: settled(awaited), in_progress)
+        await self._supervisor.caught_up()
+        results = [self._result(instance, each.problem) for instance, each in attempts.items()]
+        halts = []
+        for rollout in rollouts:
+            results += [self._result(instance, None) for instance in rollout.restarted]
+            if rollout.failed:
+                results.append(self._result(*rollout.failed))
+            if problem := rollout.outcome.problem:
+                halts.append(f"{problem}; {text.counted(rollout.untouched, 'instance')} untouched")
+        return {"results": results, "halted": halts}
+
+    async def _report(
+        self, client: Client, wait: Callable[[], Any], in_progress: Callable[[], Iterable[Instance]]
+    ) -> None:
+        waiting = asyncio.ensure_future(wait())
+        try:
+            while not (await asyncio.wait([waiting], timeout=_PROGRESS_INTERVAL))[0]:
+                if names := text.listed(map(self._doing, in_progress()), 4):
+                    await client.send({"progress": f"waiting for {names}"})
+        finally:
+            waiting.cancel()
+
+    def _doing(self, instance: Instance) -> str:
+        doing = status.why_not_running(self._supervisor, instance) or instance.phase.state
+        if instance.phase is Phase.DRAINING:
+            left = min(instance.due, instance.stop_by) - self._supervisor.clock.now()
+            doing = f"stopping, SIGKILL in {text.duration(round(left))}"
+        return f"{instance.name} ({doing})"
+
+    def _result(self, instance: Instance, problem: str | None) -> Answer:
+        previous, slot = instance.previous, self._supervisor.slots.get(instance.name)
+        failed_run = previous and problem and previous.summary == problem
+        return {
+            "name": instance.name,
+            "state": instance.phase.state,
+            "pid": instance.run.pid if instance.run else None,
+            "problem": problem,
+            "killed": bool(previous and previous.forced and previous.requested),
+            "output": slot.output.tail(previous.id, _OUTPUT_WITH_A_FAILURE)
+            if slot and previous and failed_run
+            else None,
+        }

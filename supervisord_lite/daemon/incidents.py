@@ -1,0 +1,180 @@
+"""Examines failing runs, and keeps an incident for each."""
+
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from supervisord_lite.daemon import reading
+from supervisord_lite.daemon.examination import Examination
+from supervisord_lite.daemon.reading import Evidence
+from supervisord_lite.daemon.runs import ActiveRun
+from supervisord_lite.policy.instance import EXAMINATION_TIME
+from supervisord_lite.policy.machine import Event
+from supervisord_lite.policy.run import Reason, overran
+from supervisord_lite.policy.watchdog import Task
+from supervisord_lite.system import incident_files
+from supervisord_lite.system.incident_files import Filed, Incident
+from supervisord_lite.system.threads import Pool, must_succeed
+
+if TYPE_CHECKING:
+    from supervisord_lite.daemon.supervisor import Supervisor
+
+OUTPUT_SIZE = 8 << 10
+STACK_SIZE = 128 << 10
+_LOGGED_STACK_SIZE = 8 << 10
+_READING_SIZE = 300
+# While the disk hangs or is full, this many stay in memory.
+_MOST_UNSAVED = 2000
+_COLLECTING_TIME = EXAMINATION_TIME - 0.02
+
+
+class Incidents:
+    def __init__(self, supervisor: "Supervisor") -> None:
+        self._supervisor = supervisor
+        # One thread, so that a reader always sees what was recorded before it asked.
+        self._files = Pool("incidents")
+        self._state_dir = supervisor.home.state.descriptor
+        self._unsaved: deque[Incident] = deque(maxlen=_MOST_UNSAVED)
+
+    @property
+    def is_writing(self) -> bool:
+        return self._files.pending > 0
+
+    def after_writing(self, job: Callable[[], None]) -> None:
+        self._files.submit(job, must_succeed)
+
+    def suspect(self, active: ActiveRun, child: int | None) -> None:
+        if active.examination:
+            active.examination.abandon()
+        active.examination = Examination(active, child)
+
+    def examine(self, active: ActiveRun, *, doomed: bool) -> None:
+        async def collect(examination: Examination) -> None:
+            try:
+                await examination.finish(_COLLECTING_TIME, doomed=doomed)
+            finally:
+                active.instance.report(active.run, Event.EXAMINED)
+                self._supervisor.settle_soon()
+
+        active.examination = self._examination(active, None)
+        self._supervisor.background(collect(active.examination))
+
+    def kill_child(self, active: ActiveRun, task: Task) -> None:
+        async def examine_and_kill(examination: Examination) -> None:
+            await examination.finish(_COLLECTING_TIME, doomed=True)
+            if not await examination.is_own():
+                problem = f"a task names process {task.pid}, which is not one of this run's"
+                self._supervisor.bus.warn(
+                    "bad-message", instance=active.instance.name, problem=problem
+                )
+                return
+            problem = overran(task.name, task.timeout)
+            incident = self._describe(active, Reason.STALL, problem, examination.evidence)
+            incident |= {"pid": task.pid, "task": task.name, "exit_code": None}
+            active.kill_child(task.pid)
+            self._keep(active, incident | {"signal": "SIGKILL", "killed_by_supervisor": True})
+
+        examination = self._examination(active, task.pid)
+        if active.examination is examination:
+            active.examination = None
+        self._supervisor.background(examine_and_kill(examination))
+
+    def record(self, active: ActiveRun) -> None:
+        """For a run that has ended, or cannot be made to."""
+        run = active.run
+        if run.reason and not run.reported:
+            run.reported = True
+            examined = run.examined and active.examination and not active.examination.child
+            evidence = (
+                active.examination.evidence if examined and active.examination else Evidence()
+            )
+            self._keep(active, self._describe(active, run.reason, run.summary, evidence))
+
+    async def index(self, wanted: Callable[[str], bool] = lambda _: True) -> list[Filed]:
+        on_disk = await self._files.run(partial(incident_files.index, self._state_dir, wanted))
+        in_memory = [Filed.of(each) for each in self._unsaved if wanted(each["instance"])]
+        return sorted({*on_disk, *in_memory}, reverse=True)
+
+    async def load(self, wanted: list[Filed]) -> AsyncIterator[Incident]:
+        in_memory = {Filed.of(incident): incident for incident in self._unsaved}
+
+        def read(batch: list[Filed]) -> list[Incident | None]:
+            return [in_memory.get(f) or incident_files.load(self._state_dir, f) for f in batch]
+
+        for start in range(0, len(wanted), 20):
+            for incident in await self._files.run(partial(read, wanted[start : start + 20])):
+                if incident:
+                    yield incident
+
+    def _examination(self, active: ActiveRun, child: int | None) -> Examination:
+        earlier = active.examination
+        return earlier if earlier and earlier.is_fresh(child) else Examination(active, child)
+
+    def _describe(
+        self, active: ActiveRun, reason: Reason, problem: str, evidence: Evidence
+    ) -> Incident:
+        instance, run = active.instance, active.run
+        active.incident_count += 1
+        now, wall = self._supervisor.clock.now(), time.time()
+        output = active.output_tail(OUTPUT_SIZE)
+        seen = reading.read(evidence)
+        if not seen and reason in (Reason.CRASH, Reason.PERMANENT) and output.strip():
+            seen = f"{problem}; last output: {output.strip().rpartition(chr(10))[2]}"
+        if active.probe_problem and reason in (Reason.STALL, Reason.START_TIMEOUT):
+            problem += f"; last probe: {active.probe_problem}"
+        last_beat = run.watchdog.last_beat
+        return {
+            "format": incident_files.FORMAT,
+            # A run has more than one only if its pool has lost children.
+            "id": run.id if active.incident_count == 1 else f"{run.id}.{active.incident_count}",
+            "run": run.id,
+            "instance": instance.name,
+            "worker": instance.spec.name,
+            "reason": reason.value,
+            "time": wall,
+            "problem": problem,
+            "reading": (seen or problem)[:_READING_SIZE],
+            "pid": run.pid,
+            "exit_code": run.exit_code,
+            "signal": run.signal,
+            "killed_by_supervisor": run.killed_by_us,
+            "requested": run.requested,
+            "task": run.task,
+            "status": run.status,
+            "uptime": None if run.started is None else (run.ended or now) - run.started,
+            "heartbeat_age": None if last_beat is None else max((run.ended or now) - last_beat, 0),
+            "history": list(active.slot.history),
+            "processes": msgspec.to_builtins(evidence.processes),
+            "stack": _cut(evidence.stack_text(), STACK_SIZE),
+            "output": output,
+        }
+
+    def _keep(self, active: ActiveRun, incident: Incident) -> None:
+        active.slot.incident = _pick(incident, "id", "reason", "time", "reading")
+        fields = _pick(incident, "instance", "reason", "problem", "reading", "task", "id")
+        stack = _cut(incident["stack"], _LOGGED_STACK_SIZE)
+        self._supervisor.bus.publish("incident", "error", **fields, stack=stack or None)
+        if self._files.pending > _MOST_UNSAVED:
+            self._saved(incident, TimeoutError(0, "the disk does not keep up"))
+        else:
+            save = partial(incident_files.save, self._state_dir, incident)
+            self._files.submit(save, partial(self._saved, incident))
+
+    def _saved(self, incident: Incident, error: Exception | None) -> None:
+        if isinstance(error, OSError):
+            self._unsaved.append(incident)
+            self._supervisor.bus.warn("incident-not-saved", problem=error.strerror)
+        elif error:
+            raise error
+
+
+def _pick(incident: Incident, *keys: str) -> dict[str, Any]:
+    return {key: incident[key] for key in keys}
+
+
+def _cut(stack: str, size: int) -> str:
+    return stack if len(stack) <= size else stack[:size].rpartition("\n")[0] + "\n(cut short)\n"

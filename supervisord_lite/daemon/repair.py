@@ -1,0 +1,106 @@
+"""Makes the daemon's folders again if they are deleted, as a logout or a cleaner of /tmp may do.
+
+Without its channels a healthy shell worker could not beat, and without the lock a second daemon
+could start.
+"""
+
+import asyncio
+import contextlib
+import os
+import socket
+from functools import partial
+from typing import NamedTuple
+
+from supervisord_lite.daemon.control import ControlServer
+from supervisord_lite.daemon.supervisor import Supervisor
+from supervisord_lite.errors import UserError
+from supervisord_lite.system import channels, libc
+from supervisord_lite.system.channels import Channel
+from supervisord_lite.system.spawn import is_shortage
+
+# Lets `rm -r` finish, and makes one look serve all the channels that we have removed ourselves.
+_SETTLING_TIME = 0.1
+
+
+class Repaired(NamedTuple):
+    control: socket.socket | None
+    queries: socket.socket | None
+    channels: dict[str, Channel]
+    watcher: int
+
+
+async def keep_folders_whole(supervisor: Supervisor, control: ControlServer) -> None:
+    try:
+        watcher = _watch(supervisor)
+    except OSError as error:
+        supervisor.bus.warn("folders-unwatched", problem=f"inotify: {error.strerror}")
+        return
+    loop, removed = asyncio.get_running_loop(), asyncio.Event()
+    attempts_left = 3
+    while True:
+        loop.add_reader(watcher, removed.set)
+        await removed.wait()
+        loop.remove_reader(watcher)
+        removed.clear()
+        await asyncio.sleep(_SETTLING_TIME)
+        with contextlib.suppress(BlockingIOError):
+            while os.read(watcher, 1 << 16):
+                pass
+        try:
+            if repaired := await supervisor.disk.run(partial(_repair, supervisor)):
+                os.close(watcher)
+                watcher = repaired.watcher
+                await _take_on(repaired, supervisor, control)
+                removed.set()  # the deletion may still be going on
+            attempts_left = 3
+        except (OSError, UserError) as error:
+            attempts_left -= not is_shortage(error)
+            if not attempts_left:
+                supervisor.shut_down(f"its folders were deleted and cannot be remade: {error}", 1)
+                return
+            removed.set()
+
+
+def _watch(supervisor: Supervisor) -> int:
+    home = supervisor.home
+    return libc.watch_removals([home.runtime.path, home.state.path, home.channels_path])
+
+
+def _repair(supervisor: Supervisor) -> Repaired | None:
+    """In a thread."""
+    home = supervisor.home
+    tokens = [token for token, active in supervisor.by_token.copy().items() if active.channels]
+    present = set(os.listdir(home.channels_path)) if os.path.isdir(home.channels_path) else set()
+    lost = [
+        token
+        for token in tokens
+        if not present >= {token, token + channels.PIPE_SUFFIX} and token in supervisor.by_token
+    ]
+    has_control, has_queries = os.path.exists(home.control_path), supervisor.queries.name in present
+    intact = home.runtime.is_intact() and home.state.is_intact()
+    if intact and has_control and has_queries and not lost:
+        return None
+    home.renew()
+    supervisor.ledger.renew()
+    for token in lost:
+        channels.unlink(home.channels, token)
+    return Repaired(
+        None if has_control else home.bind_control(),
+        None if has_queries else supervisor.queries.bind(),
+        {token: Channel(home.channels, token) for token in lost},
+        _watch(supervisor),
+    )
+
+
+async def _take_on(repaired: Repaired, supervisor: Supervisor, control: ControlServer) -> None:
+    if repaired.queries:
+        supervisor.queries.listen_on(repaired.queries)
+    for token, channel in repaired.channels.items():
+        if active := supervisor.by_token.get(token):
+            active.add_channel(channel)
+            active.signs.excuse_silence()
+        else:
+            channel.close()
+    if repaired.control:
+        await control.listen_on(repaired.control)
+    supervisor.bus.warn("folders-remade", runtime_dir=supervisor.home.runtime.path)

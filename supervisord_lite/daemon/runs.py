@@ -1,0 +1,189 @@
+"""One run, carried out: its spawn, channels, output and process tree."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from functools import partial
+from time import monotonic
+from typing import TYPE_CHECKING, NamedTuple
+
+from supervisord_lite.config.spec import WorkerSpec
+from supervisord_lite.daemon.listener import Listener
+from supervisord_lite.daemon.slots import Slot
+from supervisord_lite.errors import UserError
+from supervisord_lite.policy.instance import Instance
+from supervisord_lite.policy.machine import Event
+from supervisord_lite.policy.run import Run
+from supervisord_lite.policy.signs import Signs
+from supervisord_lite.system import channels, environment, procfs, spawn
+from supervisord_lite.system.channels import Channel
+from supervisord_lite.system.ledger import Entry
+from supervisord_lite.system.output import Stream
+from supervisord_lite.system.reporters import Reporter
+from supervisord_lite.system.threads import must_succeed
+from supervisord_lite.system.trees import Tree
+
+if TYPE_CHECKING:
+    from supervisord_lite.daemon.examination import Examination
+    from supervisord_lite.daemon.supervisor import Supervisor
+
+
+class Launched(NamedTuple):
+    pid: int
+    forked_after: float
+    channel: Channel
+    pipes: list[int]
+
+
+class ActiveRun:
+    def __init__(self, supervisor: "Supervisor", instance: Instance, run: Run, slot: Slot) -> None:
+        self.supervisor, self.instance, self.run, self.slot = supervisor, instance, run, slot
+        self.token = channels.new_token()
+        self.signs = Signs(instance, run, supervisor.fleet.schedule)
+        self.listener = Listener(supervisor, instance.name, run, self.signs)
+        self.tree = Tree(self._exited, self._gone, [run.id])
+        self.channels: list[Channel] = []
+        self.reporters: dict[int, Reporter] = {}
+        self.examination: Examination | None = None
+        self.probing: asyncio.Task[None] | None = None
+        self.probe_problem: str | None = None
+        self.incident_count = 0
+        self._streams: list[Stream] = []
+        self._called_off = False
+        self._env_digest: int | None = None
+
+    def spawn(self) -> None:
+        supervisor, instance = self.supervisor, self.instance
+        supervisor.trees.expect(self.tree)
+        launch = partial(self._launch, instance.spec, supervisor.ledger.row_of(instance.name))
+        # A replacement does not queue behind a fleet that is starting.
+        urgent = instance.previous is not None and not instance.previous.requested
+        supervisor.spawners.submit(launch, self._launched, urgent=urgent)
+
+    def drain(self) -> None:
+        self._called_off = True
+        spec = self.instance.spec
+        self.supervisor.trees.drain(self.tree, spec.stop_signal, group=spec.stop_group)
+
+    def kill(self) -> None:
+        self._called_off = True
+        self.supervisor.trees.kill(self.tree)
+
+    def kill_child(self, pid: int) -> None:
+        """The caller has made sure that it is one of this run's."""
+        if self.listener.is_alive(pid):
+            for each in procfs.family([pid]):
+                procfs.send(each, signal.SIGKILL)
+
+    def catch_up(self) -> None:
+        for channel in self.channels:
+            channel.catch_up()
+
+    def output_tail(self, size: int) -> str:
+        for stream in self._streams:
+            stream.catch_up()
+        return self.slot.output.tail(self.run.id, size)
+
+    def add_channel(self, channel: Channel) -> None:
+        """Those of a deleted folder stay open, for clients that are connected to them."""
+        channel.listen(self.supervisor.switchboard, self.listener)
+        self.channels.append(channel)
+
+    def close(self) -> None:
+        for part in (self._streams, self.channels, list(self.reporters.values())):
+            for each in part:
+                each.close()
+        self.listener.close()
+        self._streams, self.channels = [], []
+        if self.probing:
+            self.probing.cancel()
+        if self.examination:
+            self.examination.abandon()
+        unlink = partial(channels.unlink, self.supervisor.home.channels, self.token)
+        self.supervisor.disk.submit(unlink, must_succeed)
+
+    def _launch(self, spec: WorkerSpec, row: int) -> Launched | None:
+        """In a thread."""
+        if self._called_off:
+            return None
+        supervisor, number = self.supervisor, self.instance.number
+        from_files = environment.from_files(spec, number)
+        self._env_digest = environment.digest(from_files)
+        launch = spawn.worker_launch(spec, number, from_files, self._variables(spec))
+        with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
+            channel = Channel(supervisor.home.channels, self.token)
+            on_failure.callback(channel.close)
+            readers, writers = [], []
+            for _ in range(2 if spec.stderr_file else 1):
+                reader, writer = spawn.output_pipe()
+                on_failure.callback(os.close, reader)
+                always.callback(os.close, writer)
+                readers.append(reader)
+                writers.append(writer)
+            self.tree.marks.append(pipe := procfs.pipe_mark(readers[0]))
+            # Written first, in case we are killed between the spawn and knowing its pid.
+            entry = Entry(self.run.id, pipe, spec.stop_signal, spec.drain_timeout)
+            supervisor.ledger.write(row, entry)
+            before = monotonic()
+            pid = spawn.spawn(launch, writers[0], writers[-1])
+            on_failure.pop_all()
+        with contextlib.suppress(OSError):
+            if found := procfs.stat(pid):
+                supervisor.ledger.write(row, entry._replace(pid=pid, started=found.started))
+        return Launched(pid, before, channel, readers)
+
+    def _variables(self, spec: WorkerSpec) -> dict[str, str]:
+        supervisor = self.supervisor
+        socket = f"{supervisor.home.channels_path}/{self.token}"
+        variables = {
+            "NOTIFY_SOCKET": socket,
+            "SV_NOTIFY_PIPE": socket + channels.PIPE_SUFFIX,
+            "SV_QUERY_SOCKET": supervisor.queries.path,
+            "SV_RUN": self.run.id,
+            "SV_SLOT": f"{supervisor.home.identity}/{self.instance.name}",
+            "SV_STOP_SIGNAL": str(spec.stop_signal),
+        }
+        if timeout := self.run.watchdog.advertised:
+            variables["WATCHDOG_USEC"] = str(round(timeout * 1e6))
+        if url := supervisor.config.jobs.url:
+            variables["SV_JOBS_URL"] = spec.environment.get("SV_JOBS_URL", url)
+        return variables
+
+    def _launched(self, result: Launched | Exception | None) -> None:
+        supervisor, instance, run = self.supervisor, self.instance, self.run
+        supervisor.settle_soon()
+        if not isinstance(result, Launched):
+            supervisor.trees.spawn_failed(self.tree)
+            if result:
+                instance.env_digest = self._env_digest
+            instance.spawn_failed(run, self._describe(result) if result else None)
+            return
+        instance.env_digest = self._env_digest
+        instance.spawned(run, result.pid)
+        try:
+            self.add_channel(result.channel)
+            supervisor.switchboard.allow_for(run.watchdog.timeout or float("inf"))
+            for index, pipe in enumerate(result.pipes):
+                self._streams.append(
+                    Stream(self.slot.output, index, pipe, run.id, self.signs.may_wait)
+                )
+            supervisor.start_probing(self)
+        finally:
+            supervisor.trees.adopt(self.tree, result.pid, result.forked_after)
+
+    def _describe(self, error: Exception) -> str:
+        if isinstance(error, OSError):
+            return f"cannot spawn: {error.strerror}"
+        if not isinstance(error, UserError):
+            self.supervisor.bus.report_bug(error)
+        return str(error)
+
+    def _exited(self, returncode: int) -> None:
+        self.catch_up()  # its last words come before its end
+        self.instance.exited(self.run, returncode)
+        self.supervisor.settle_soon()
+
+    def _gone(self) -> None:
+        self.instance.report(self.run, Event.GONE)
+        self.supervisor.settle_soon()
