@@ -10,7 +10,7 @@ import runpy
 import sys
 from pathlib import Path
 
-from benchmarks import report, rig, rows, wide
+from benchmarks import report, rig, rows
 from benchmarks.options import chosen, names, positive
 from benchmarks.supervisors import PEERS
 
@@ -57,7 +57,12 @@ def main() -> int:
         del sys.argv[1]
         runpy.run_module("benchmarks.jobs", run_name="__main__", alter_sys=True)
         return 0
-    return wide.main(sys.argv[2:]) if sys.argv[1:2] == ["wide"] else table(sys.argv[1:])
+    if sys.argv[1:2] == ["wide"]:
+        # Only now: a library that this process maps counts half in a supervisor's PSS.
+        from benchmarks import wide
+
+        return wide.main(sys.argv[2:])
+    return table(sys.argv[1:])
 
 
 if __name__ == "__main__":

@@ -133,7 +133,7 @@ def _throughput(contender: Contender, log: str, lines: int) -> float:
         worker = trial.wait_record("start")
         trial.wait(lambda: trial.cost(0.1).cpu_percent < 20, "the supervisor to calm down")
         os.kill(worker.pid, signal.SIGUSR1)
-        trial.wait(lambda: any(map(_holds_the_end, trial.logs.iterdir())), "the last line", 0.004)
+        trial.wait(lambda: any(map(_holds_the_end, trial.logs.iterdir())), "the last line", 0.002)
         seconds = time.monotonic() - trial.wait_record("flood").value
         time.sleep(0.05)  # for a rotation that the last write set off
         files = [path.read_bytes() for path in trial.logs.iterdir()]

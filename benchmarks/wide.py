@@ -283,10 +283,11 @@ def measure(part: Callable[..., Steps], shape: str, sizes: list[int], repeats: i
         try:
             with contextlib.closing(part(functools.partial(Fleet, shape, size, repeats))) as steps:
                 for name, step in steps:
+                    timing = timings.setdefault(name, {})
                     try:
-                        timings.setdefault(name, {})[size] = step()
+                        timing[size] = step()
                     except FAILURES as error:
-                        timings[name][size] = str(error)
+                        timing[size] = str(error)
         except FAILURES as error:
             timings.setdefault(f"the rest of {part.__name__}", {})[size] = str(error)
     return timings
