@@ -49,7 +49,8 @@ _next_beat = 0.0 if _address else float("inf")
 _connections: dict[str, _Connection] = {}
 _reporters: dict[int, object] = {}  # pid -> the claim of the call that started its thread
 _task_numbers = count(id(_reporters))  # apart from those of a second copy of this file
-_systemd_deadlines: dict[int, float] = {}
+_timed_tasks: dict[int, tuple[float, tuple[int, int]]] = {}  # number -> deadline, _runner()
+_last_runner = (0, 0)
 
 
 def beat() -> None:
@@ -86,13 +87,15 @@ class task:
         self._entries: dict[int, int] = {}  # task number -> the frame whose `with` opened it
 
     def __enter__(self) -> task:
+        global _last_runner
         number = next(_task_numbers)
+        runner = _last_runner = _runner()
+        if self._usec:
+            _timed_tasks[number] = (monotonic() + self._usec / 1e6, runner)
         self._entries[number] = id(sys._getframe(1))
         if _query_address:
             notify(f"X_SV_TASK={number} {self._usec} {self._name}")
         elif _address:
-            if self._usec:
-                _systemd_deadlines[number] = monotonic() + self._usec / 1e6
             notify(f"STATUS={self._name}\nWATCHDOG=1")
             _extend_for_systemd(0)
         return self
@@ -103,10 +106,10 @@ class task:
         entries = self._entries.copy()
         number = max(entries, key=lambda each: (entries[each] == caller, each))
         self._entries.pop(number, None)
+        _timed_tasks.pop(number, None)
         if _query_address:
             notify(f"X_SV_TASK_END={number}")
         elif _address:
-            _systemd_deadlines.pop(number, None)
             notify("STATUS=\nWATCHDOG=1")
             _extend_for_systemd(0)
 
@@ -147,8 +150,20 @@ def _one_line(name: object) -> str:
     return str(name)[:_NAME_LIMIT].replace("\n", " ").replace("\0", " ")
 
 
+def _runner() -> tuple[int, int]:
+    """The calling thread, and the id() of its asyncio task or greenlet."""
+    try:
+        current = sys.modules["greenlet"].getcurrent() if "gevent" in sys.modules else None
+        if (asyncio := sys.modules.get("asyncio")) and asyncio._get_running_loop():
+            current = asyncio.current_task()
+    except (AttributeError, KeyError):  # half imported
+        current = None
+    return _native("get_ident")(), id(current)
+
+
 def _send_beat() -> None:
-    global _next_beat
+    global _last_runner, _next_beat
+    _last_runner = _runner()
     # Timed before the send, so that no skipped beat is later than the sent one plus the pace.
     now = monotonic()
     if _send(b"WATCHDOG=1", _socket.MSG_DONTWAIT) or _beat_through_pipe():
@@ -171,8 +186,8 @@ def _beat_through_pipe() -> bool:
 
 def _extend_for_systemd(flags: int) -> None:
     """systemd knows no tasks, and each beat cancels the time that was asked for one."""
-    left = max(_systemd_deadlines.copy().values(), default=0) - monotonic()
-    if left > 0:
+    left = max(_timed_tasks.copy().values(), default=(0,))[0] - monotonic()
+    if left > 0 and not _query_address:
         _send(b"EXTEND_TIMEOUT_USEC=%d" % (left * 1e6), flags)
 
 
@@ -205,8 +220,8 @@ def _sender() -> _Connection:
 
 def _native(name: str) -> Any:
     """A function of `_thread` that works on real threads, even after gevent has patched it."""
-    monkey = sys.modules.get("gevent.monkey")
-    return monkey.get_original("_thread", name) if monkey else getattr(_thread, name)
+    original = getattr(sys.modules.get("gevent.monkey"), "get_original", None)
+    return original("_thread", name) if original else getattr(_thread, name)
 
 
 def _start_reporter() -> None:
@@ -264,29 +279,39 @@ def _stack_sections() -> Iterator[str]:
     """Threads first and in one piece: they should arrive even if the tasks take too long."""
     # Not enumerate(): its lock may be the one that is stuck.
     threads = dict(getattr(sys.modules.get("threading"), "_active", {}))
+    # Whose deadline comes first: the daemon's reading starts from the stack with this mark.
+    _, (due_thread, due_task) = min(_timed_tasks.copy().values(), default=(0, _last_runner))
     sections: list[str] = []
     for ident, frame in sys._current_frames().items():
         frames = _callers(frame)
-        if frames[0].f_code.co_name != "_report_stacks":
+        if not _is_our_thread(frames):
             thread = threads.get(ident)
             name = thread.name if thread else "MainThread" if ident == _main_thread else ident
             tid = thread.native_id if thread else os.getpid() if ident == _main_thread else 0
-            section = _section(f"Thread {_one_line(name)} (tid {tid})", frames)
+            section = _section(f"Thread {_one_line(name)} (tid {tid})", frames, ident == due_thread)
             sections.insert(0 if ident == _main_thread else len(sections), section)
     yield "".join(sections)
 
     sections = []
     alike: dict[object, int] = {}
-    for name, frames in _suspended():
+    for each, name, frames in _suspended():
         place = tuple([(frame.f_code, frame.f_lasti) for frame in frames])
         alike[place] = alike.get(place, 0) + 1
-        if alike[place] <= _ALIKE_TASK_LIMIT and len(sections) < _ASYNC_TASK_LIMIT:
-            sections.append(_section(f"Task {_one_line(name)}", frames))
+        due = id(each) == due_task
+        if due or (alike[place] <= _ALIKE_TASK_LIMIT and len(sections) < _ASYNC_TASK_LIMIT):
+            sections.append(_section(f"Task {_one_line(name)}", frames, due))
     if sections:
         yield "".join(sections)
 
 
-def _suspended() -> Iterator[tuple[str, list[FrameType]]]:
+def _is_our_thread(frames: list[FrameType]) -> bool:
+    """The reporter, or a thread of the worker toolkit that runs none of the program's code."""
+    modules = {str(frame.f_globals.get("__name__")) for frame in frames} - {"threading", __name__}
+    toolkit = modules and all(name.startswith("supervisord_lite.worker.") for name in modules)
+    return bool(toolkit) or frames[0].f_code.co_name == "_report_stacks"
+
+
+def _suspended() -> Iterator[tuple[object, str, list[FrameType]]]:
     """The unfinished tasks of every loop; all_tasks() must be told which loop to look at."""
     if tasks := sys.modules.get("asyncio.tasks"):
         known = getattr(tasks, "_scheduled_tasks", getattr(tasks, "_all_tasks", None))
@@ -296,11 +321,11 @@ def _suspended() -> Iterator[tuple[str, list[FrameType]]]:
             found = _instances(tasks.Task)
         for each in found:
             if each is not None and not each.done():
-                yield each.get_name(), _awaited(each.get_coro())
+                yield each, each.get_name(), _awaited(each.get_coro())
     if "gevent" in sys.modules:
         for each in _instances(sys.modules["greenlet"].greenlet):
             if frame := each.gr_frame:
-                yield getattr(each, "name", "greenlet"), _callers(frame)
+                yield each, getattr(each, "name", "greenlet"), _callers(frame)
 
 
 def _instances(kind: type) -> list[Any]:
@@ -334,19 +359,19 @@ def _awaited(awaitable: Any) -> list[FrameType]:
     return frames
 
 
-def _section(title: str, frames: list[FrameType]) -> str:
+def _section(title: str, frames: list[FrameType], due: bool) -> str:
     lines = [
         f'  File "{frame.f_code.co_filename}", line {frame.f_lineno}, in {frame.f_code.co_name}\n'
         for frame in frames[-_FRAME_LIMIT:]
     ]
-    return f"{title}:\n{''.join(lines)}\n"
+    return f"{title}{' [work loop]' if due else ''}:\n{''.join(lines)}\n"
 
 
 def _after_fork() -> None:
     global _main_thread, _next_beat
     _main_thread = _native("get_ident")()
     _next_beat = 0.0
-    _systemd_deadlines.clear()
+    _timed_tasks.clear()
     _forget_reporter()  # threads are not inherited
 
 

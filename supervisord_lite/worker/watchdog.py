@@ -32,12 +32,13 @@ class Watchdog:
             raise TypeError(f"on_timeout must be a function of one argument, not {on_timeout!r}")
         self._timeout = check_seconds("timeout", timeout)
         self._on_timeout = on_timeout or self._give_up
-        self._reset_at = time.monotonic()
+        self.reset()
         self._destroyed = threading.Event()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def reset(self) -> None:
         """Start the timeout and the count afresh. Safe in any thread and in signal handlers."""
+        self._runner = heartbeat._runner()
         self._reset_at = time.monotonic()
 
     def destroy(self) -> None:
@@ -72,6 +73,7 @@ class Watchdog:
 
     def _give_up(self, _count: int) -> None:
         ExitTimer(_TIME_TO_COLLECT + LAST_WORDS)
+        heartbeat._timed_tasks[0] = (0.0, self._runner)  # marks its stack as the overdue one
         try:
             say(f"the watchdog was not reset for {duration(self._timeout)}", heartbeat.stacks())
             if heartbeat.notify("WATCHDOG=trigger"):

@@ -211,6 +211,27 @@ def test_stacks_show_threads_and_whole_await_chains_among_a_crowd(python, channe
     assert "_report_stacks" not in stacks
 
 
+def test_the_stack_that_is_due_first_is_marked(python, channels):
+    source = """
+        import asyncio
+        async def query(timeout):
+            with heartbeat.task("query", timeout):
+                await asyncio.sleep(100)
+        async def main():
+            tasks = [asyncio.create_task(query(t), name=f"due in {t}") for t in (60, 30, 90)]
+            await asyncio.sleep(0)
+            heartbeat.beat()
+            print(heartbeat.stacks())
+        thread = threading.Thread(target=asyncio.run, args=[main()], name="loop")
+        thread.start()
+        thread.join()
+    """
+    program = python(source, **channels.env)
+    assert program.wait() == 0
+    marked = [line.split(" (")[0] for line in program.lines if line.endswith(" [work loop]:")]
+    assert marked == ["Thread loop", "Task due in 30 [work loop]:"]
+
+
 def test_the_offered_signal_dumps_the_stack_while_c_code_holds_the_gil(python, channels):
     source = """
         import ctypes

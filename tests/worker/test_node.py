@@ -92,7 +92,8 @@ def test_a_blocked_loop_shows_its_stack_and_nothing_else_runs_meanwhile(node, ch
 def test_a_waiting_process_answers_and_then_goes_on(node, channels, waiting):
     program = node(f"console.log('up'); {waiting}", **channels.env)
     program.wait_line("up")
-    channels.offer().stacks()
+    offer = channels.offer()
+    wait_for(lambda: "File" not in offer.stacks())
     program.proceed()
     assert (program.wait(), program.lines[:2]) == (0, ["up", "woke"])
 

@@ -92,12 +92,14 @@ function reportStacks() {
   const PATIENCE_MS = 1000; // a main thread inside a native call cannot answer
 
   function describe(callFrames) {
+    if (!callFrames) return '';
     const lines = callFrames.slice(0, FRAME_LIMIT).map(({ functionName, url, lineNumber }) => {
       const file = url.startsWith('file:///') ? fileURLToPath(url) : url || '<eval>';
       const line = `  File "${file}", line ${lineNumber + 1}, in ${functionName || '<anonymous>'}`;
       return `${line.replace(/[\n\0]/g, ' ')}\n`;
     });
-    return lines.length ? `Thread main (tid ${process.pid}):\n${lines.reverse().join('')}\n` : '';
+    const idle = lines.length ? '' : ' [idle event loop]';
+    return `Thread main (tid ${process.pid})${idle}:\n${lines.reverse().join('')}\n`;
   }
 
   // The inspector interrupts the main thread to evaluate a `throw`, and reports the stack beneath
@@ -109,7 +111,7 @@ function reportStacks() {
       const finish = (_error, result) => {
         clearTimeout(timer);
         setImmediate(() => session.disconnect());
-        resolve(result?.exceptionDetails?.stackTrace?.callFrames.slice(1) ?? []);
+        resolve(result?.exceptionDetails?.stackTrace?.callFrames.slice(1));
       };
       const timer = setTimeout(finish, PATIENCE_MS);
       session.connectToMainThread();
