@@ -1,0 +1,213 @@
+"""One chaos run: the daemon, its operator, the load, and the verdict."""
+
+import contextlib
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from tests.chaos.witness import Witness
+
+HERE = Path(__file__).parent
+TIMEOUT = DRAIN = 2
+# A stop that arrives during a hang puts the drain's deadline in place of the heartbeat's.
+LONGEST_HANG = TIMEOUT + DRAIN + 2
+GROUPS = 5
+PAUSE = 0.3
+
+
+class Plan(NamedTuple):
+    workers: int = 200
+    seconds: float = 600
+    seed: int = 1
+    mean_calm: float = 12
+    busy_cores: int = 2
+    sabotage: str | None = None
+
+
+class Verdict(NamedTuple):
+    faults: int
+    failures: dict[str, int]  # all should be 0
+    remarks: list[str]
+
+
+class Operator:
+    """Reloads, commands and short pauses, none of which gives cause for a kill."""
+
+    def __init__(self, box, plan, witness):
+        self.box, self.plan, self.witness = box, plan, witness
+        self.chance = random.Random(plan.seed)
+        self.size = max(plan.workers // GROUPS, 1)
+        self.releases = dict.fromkeys((f"w{number}" for number in range(GROUPS)), 0)
+        self.later = []
+        self.done = 0
+
+    def configure(self):
+        command = [sys.executable, HERE / "worker.py", self.plan.seed, self.plan.mean_calm, TIMEOUT]
+        workers = {
+            name: {"command": list(map(str, command)), "environment": {"RELEASE": release}}
+            for name, release in self.releases.items()
+        }
+        defaults = {
+            "count": self.size,
+            "heartbeat_timeout": TIMEOUT,
+            "drain_timeout": DRAIN,
+            "backoff": {"initial": 0.1, "max": 0.5},
+            "log_max_size": "200KB",
+            "log_backups": 200,
+        }
+        self.box.configure(workers, {"log_dir": "logs"}, defaults=defaults)
+
+    def act(self):
+        name = self.chance.choice(list(self.releases))
+        actions = [
+            self.reload,
+            self.roll,
+            self.scale,
+            self.stop,
+            self.restart,
+            self.pause,
+            self.look,
+        ]
+        self.chance.choices(actions, [1, 1, 2, 6, 6, 10, 6])[0](name)
+
+    def follow_up(self, now):
+        due, self.later = (
+            [a for at, a in self.later if at <= now],
+            [(at, action) for at, action in self.later if at > now],
+        )
+        for action in due:
+            action()
+
+    def reload(self, name):
+        self.releases[name] += 1
+        self.configure()
+        self.command("reload")
+
+    def roll(self, name):
+        self.command("restart", targets=[name], rolling=True)
+
+    def scale(self, name):
+        self.command(
+            "scale", targets=[name], count=self.size - self.chance.randint(0, self.size // 4)
+        )
+        self.after(
+            self.chance.random(), lambda: self.command("scale", targets=[name], count=self.size)
+        )
+
+    def stop(self, name):
+        targets = [f"{name}:{self.chance.randint(0, self.size // 2)}"]
+        self.command("stop", targets=targets)
+        self.after(self.chance.random(), lambda: self.command("start", targets=targets))
+
+    def restart(self, name):
+        self.command("restart", targets=[f"{name}:{self.chance.randint(0, self.size // 2)}"])
+
+    def pause(self, _):
+        def send(number):
+            with contextlib.suppress(ProcessLookupError):
+                life.pidfd and signal.pidfd_send_signal(life.pidfd, number)
+
+        if living := self.witness.living():
+            life = self.chance.choice(living)
+            send(signal.SIGSTOP)
+            self.after(PAUSE, lambda: send(signal.SIGCONT))
+            self.done += 1
+
+    def look(self, name):
+        command = self.chance.choice(["status", "usage", "logs", "incidents"])
+        assert "error" not in self.box.request(command, targets=[name], count=20)
+
+    def command(self, command, **fields):
+        answer = self.box.request(command, wait=False, **fields)
+        assert "error" not in answer, answer
+        self.done += 1
+
+    def after(self, delay, action):
+        self.later.append((time.monotonic() + delay, action))
+
+
+def run(box, plan):
+    (box / "locks").mkdir()
+    with contextlib.ExitStack() as stack:
+        witness = Witness(stack.enter_context(open(box / "records", "w+b", buffering=0)))
+        stack.callback(witness.close)
+        operator = Operator(box, plan, witness)
+        operator.configure()
+        box.launch(
+            wrapper=[sys.executable, HERE / "sabotage.py", plan.sabotage] * bool(plan.sabotage)
+        )
+        box.wait_until_up()
+        for _ in range(plan.busy_cores):
+            hog = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+            stack.enter_context(hog)
+            stack.callback(hog.kill)
+        samples = _weather(box, plan, witness, operator)
+        box.daemon.terminate()
+        while box.daemon.poll() is None:
+            witness.look(0.02)
+        witness.look(0)
+        strays = [process for process in box.strays() if not _kill(process)]
+        return _judge(box, witness, operator, samples, len(strays))
+
+
+def _weather(box, plan, witness, operator):
+    """Returns the daemon's descriptors and memory, from time to time."""
+    daemon, samples = psutil.Process(box.daemon.pid), []
+    began = next_action = next_sample = time.monotonic()
+    while (now := time.monotonic()) < began + plan.seconds:
+        witness.look(0.02)
+        operator.follow_up(now)
+        if now >= next_action:
+            operator.act()
+            next_action = now + operator.chance.expovariate(2)
+        if now >= next_sample:
+            samples.append((daemon.num_fds(), daemon.memory_info().rss))
+            next_sample += plan.seconds / 100
+    operator.follow_up(float("inf"))
+    return samples
+
+
+def _kill(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.kill()
+
+
+def _judge(box, witness, operator, samples, strays):
+    counts, hangs = witness.counts, witness.hang_times()
+    # The first half is for the bounded buffers to fill.
+    middle, end = (
+        samples[len(samples) * 4 // 10 : len(samples) * 6 // 10],
+        samples[-len(samples) // 5 :],
+    )
+    (fds, memory), (last_fds, last_memory) = (
+        [statistics.median(column) for column in zip(*part, strict=True)] for part in (middle, end)
+    )
+    failures = {
+        "missed stalls": sum(lived > LONGEST_HANG for lived in hangs),
+        "false kills": witness.false_kills(TIMEOUT),
+        "doubled instances": counts["doubled"],
+        "leaked processes": counts["leaked"] + strays,
+        "lost output lines": witness.lost_lines(box / "logs"),
+        "descriptor growth": int(last_fds > fds * 1.05 + 25),
+        "memory growth": int(last_memory > memory * 1.05 + (6 << 20)),
+        "internal errors": len(box.events("internal-error")),
+    }
+    hangs = sorted(hangs) or [0]
+    faults = {kind: counts[kind] for kind in ("hang", "crash", "flood")} | {
+        "operator": operator.done
+    }
+    remarks = [
+        f"faults: {faults}; {counts['start']} runs; {counts['lines']} lines",
+        f"a hang lasted {statistics.median(hangs):.2f}s (median), {hangs[-1]:.2f}s at most, "
+        f"with a timeout of {TIMEOUT}s",
+        f"the daemon halfway and at the end: {fds:.0f} and {last_fds:.0f} descriptors, "
+        f"{memory / 1e6:.1f} and {last_memory / 1e6:.1f} MB",
+    ]
+    return Verdict(sum(faults.values()), failures, remarks)
