@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import sys
 from typing import Any
 
 import click
@@ -12,10 +11,8 @@ from supervisord_lite import __version__
 from supervisord_lite.cli import common
 from supervisord_lite.config import load, locate
 from supervisord_lite.config.spec import Config, DaemonSpec
+from supervisord_lite.daemon import lean
 from supervisord_lite.errors import ConfigError, UserError
-
-# structlog imports these whenever they are installed, for features that we do not use.
-_UNWANTED = ("rich", "pygments", "colorama", "better_exceptions", "greenlet", "twisted")
 
 
 @click.command(context_settings={**common.HELP_OPTIONS, "allow_interspersed_args": False})
@@ -71,9 +68,8 @@ def _config(
 
 
 def _run_daemon(config: Config, log_format: str) -> int:
-    blocked = dict.fromkeys(name for name in _UNWANTED if name not in sys.modules)
-    sys.modules.update(blocked)  # type: ignore[arg-type]  # None makes an import fail
-    from supervisord_lite.daemon import main
+    with lean.imports():
+        from supervisord_lite.daemon import main
 
     try:
         return main.run(config, log_format)

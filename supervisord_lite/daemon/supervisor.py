@@ -9,7 +9,7 @@ from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from supervisord_lite.config.spec import Config
-from supervisord_lite.daemon import probes
+from supervisord_lite.daemon import lean, probes
 from supervisord_lite.daemon.events import Bus
 from supervisord_lite.daemon.incidents import Incidents
 from supervisord_lite.daemon.queries import Queries
@@ -98,6 +98,9 @@ class Supervisor:
         """Brings running instances in line with their specs, and forgets those that are gone."""
         self.fleet.shutdown_delay = self.config.daemon.shutdown_delay
         self.meter.follow_config()
+        probes_http = any(spec.probe and spec.probe.http for spec in self.config.workers.values())
+        if probes_http or self.config.alerts.webhook:
+            lean.enable_tls()
         present = {instance.name for instance in self.fleet.instances()}
         for name, slot in list(self.slots.items()):
             if slot.active:
