@@ -102,7 +102,9 @@ class Postgres:
 @contextlib.contextmanager
 def postgres_server(*, durable=False):
     """A `durable` one syncs its commits, and stays out of /tmp, which is often in memory."""
-    with tempfile.TemporaryDirectory(prefix="svl-pg-", dir="/var/tmp" if durable else None) as folder:
+    with tempfile.TemporaryDirectory(
+        prefix="svl-pg-", dir="/var/tmp" if durable else None
+    ) as folder:
         server = Postgres(folder, durable=durable)
         try:
             server.start()

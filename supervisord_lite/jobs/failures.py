@@ -7,9 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from supervisord_lite.jobs.limits import check_delay
+
 ErrorTypes = type[BaseException] | tuple[type[BaseException], ...]
 
-LONGEST_DELAY = 1e9
 _LONGEST_RETRY_AFTER = 24 * 3600.0
 _ERROR_LIMIT = 64_000
 _SUMMARY_LIMIT = 300
@@ -20,6 +21,8 @@ class Retry(Exception):
 
     def __init__(self, message: object = "", *, after: float | None = None) -> None:
         super().__init__(message)
+        if after is None and isinstance(message, int | float):
+            after = message  # Retry(30)
         self.after = None if after is None else check_delay("after", after)
 
 
@@ -54,12 +57,6 @@ class Failure:
     @property
     def headline(self) -> str:
         return self.summary.partition("\n")[0][:_SUMMARY_LIMIT]
-
-
-def check_delay(name: str, seconds: object) -> float:
-    if not isinstance(seconds, int | float) or not 0 <= seconds < LONGEST_DELAY:
-        raise ValueError(f"{name} must be a number of seconds, 0 or more, not {seconds!r}")
-    return float(seconds)
 
 
 def described(error: BaseException, verdict: Verdict, worker: str) -> Failure:

@@ -8,10 +8,11 @@ from supervisord_lite.text import size
 PAYLOAD_LIMIT = 1024 * 1024
 NAME_LIMIT = 250
 DEPTH_LIMIT = 100
+_LONGEST_DELAY = 1e9
 
 
 class Refused(UsageError, ValueError, TypeError):
-    """A payload, key or name cannot be stored. Like `json`, it may be either kind of error."""
+    """A payload, name or delay cannot be stored. Like `json`, it may be either kind of error."""
 
 
 def check_name(what: str, name: object) -> str:
@@ -22,6 +23,12 @@ def check_name(what: str, name: object) -> str:
     if "\0" in name or name.encode(errors="replace").decode() != name:
         raise Refused(f"{what} must be valid Unicode with no NUL character")
     return name
+
+
+def check_delay(name: str, seconds: object) -> float:
+    if not isinstance(seconds, int | float) or not 0 <= seconds < _LONGEST_DELAY:
+        raise Refused(f"{name} must be a number of seconds, 0 or more, not {seconds!r}")
+    return float(seconds)
 
 
 def payload_text(payload: object) -> str:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from inspect import isasyncgenfunction, isgeneratorfunction
 
-from supervisord_lite.jobs.failures import Classifier, ErrorTypes, Rules, check_delay
+from supervisord_lite.jobs.failures import Classifier, ErrorTypes, Rules
 from supervisord_lite.jobs.job import Job
 from supervisord_lite.jobs.ledger import Ledger
-from supervisord_lite.jobs.limits import check_name, payload_text
+from supervisord_lite.jobs.limits import check_delay, check_name, payload_text
 from supervisord_lite.jobs.location import database_at, resolve
 
 WEEK = 7 * 24 * 3600.0

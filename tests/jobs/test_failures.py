@@ -83,7 +83,11 @@ def test_the_errors_of_real_http_clients_are_told_apart(site, get):
     expected = {
         **dict.fromkeys(["400/", "403/", "404/", "422/"], "permanent"),
         **dict.fromkeys(["408/", "429/", "500/", "503/soon", "garbled/"], "retry"),
-        "429/120": 120, "503/0": 1, "503/-5": 1, "503/nan": 1, "503/99999999": 86400,
+        "429/120": 120,
+        "503/0": 1,
+        "503/-5": 1,
+        "503/nan": 1,
+        "503/99999999": 86400,
     }
     assert {path: verdict_on(get, f"{site}/{path}") for path in expected} == expected
     in_an_hour = quote(formatdate(time.time() + 3600, usegmt=True))
@@ -98,6 +102,10 @@ def test_a_missing_key_or_file_and_an_invalid_payload_are_permanent(box):
     assert verdict_on(open, box / "absent") == "permanent"
     assert verdict_on(json.loads, "{") == "permanent"
     assert verdict_on(msgspec.convert, "text", int) == "permanent"
+
+
+def test_a_retry_takes_its_delay_with_or_without_the_keyword():
+    assert [jobs.Retry(30).after, jobs.Retry("busy", after=30).after] == [30, 30]
 
 
 def test_a_missing_unix_socket_is_a_server_that_is_away(box):

@@ -1,0 +1,181 @@
+"""Rescue under the real daemon. Leases are minutes long unless a test is about the timeout."""
+
+import os
+import pwd
+import shlex
+import signal
+import subprocess
+
+import pytest
+
+from supervisord_lite.jobs.grant import grant
+from supervisord_lite.jobs.rights import Account
+from tests.harness import ROOT, require, wait_for
+
+HANGS = """
+    def handler(job):
+        if job.payload == "hang":
+            time.sleep(600)  # the line it hangs on
+    def main():
+        queue.work(handler, timeout=1, retries=[0.1])
+"""
+WAITS = """
+    def handler(job):
+        note(job.attempt, os.getpid())
+        wait_for_file("go")
+    queue.work(handler, retries=[0])
+"""
+
+
+def supervise(store, command, **keys):
+    return store.box.start({"w": {"command": command, **keys}}, jobs={"url": store.url})
+
+
+def attempts(store, count):
+    return [int(line.split()[0]) for line in store.notes(count)]
+
+
+def test_a_job_that_always_hangs_dies_with_its_line_and_holds_up_no_other(store, box):
+    job_id = store.put("hang")
+    for number in range(5):
+        store.put(number)
+    command = store.worker(HANGS + "    main()")
+    supervise(store, command)
+    store.wait_counts(done=5, dead=1)
+    assert store.reasons(job_id) == ["stall", "stall"]
+    assert store.letter(job_id)["attempts"][0]["incident"]["task"] == "q job 1"
+    [line] = [n for n, text in enumerate(box.lines("worker.py"), 1) if "it hangs on" in text]
+    assert f'worker.py", line {line}, in handler' in box.svctl("dlq", "show", job_id).stdout
+
+
+def test_a_job_that_holds_the_gil_under_a_shell_dies_with_its_stack(file_store):
+    job_id = file_store.put("hang")
+    source = """
+        import ctypes
+        def handler(job):
+            ctypes.PyDLL(None).sleep(600)
+        queue.work(handler, timeout=1, retries=[0.1])
+    """
+    supervise(file_store, f"{shlex.join(file_store.worker(source))}; true", shell=True)
+    file_store.wait_counts(dead=1)
+    assert file_store.reasons(job_id) == ["stall", "stall"]
+    assert all("in handler" in each["error"] for each in file_store.letter(job_id)["attempts"])
+
+
+POOL = """
+    for _ in range(3):
+        if os.fork() == 0:
+            main()
+            os._exit(0)
+    while True:
+        os.wait()
+"""
+
+
+def test_in_a_pool_the_siblings_rescue_the_job_of_a_child_that_was_killed(file_store, box):
+    job_id = file_store.put("hang")
+    supervise(file_store, file_store.worker(HANGS + POOL))
+    file_store.wait_counts(dead=1)
+    assert file_store.reasons(job_id) == ["stall", "stall"]
+    assert box.status()["w:0"]["restarts"] == 0
+
+
+def test_in_a_pool_a_child_that_crashes_is_charged_and_its_siblings_keep_their_jobs(file_store):
+    file_store.put("wait")
+    job_id = file_store.put("crash")
+    source = """
+    def handler(job):
+        note(job.payload)
+        wait_for_file("go") if job.payload == "wait" else os._exit(1)
+    def main():
+        queue.work(handler, retries=[])
+    """
+    supervise(file_store, file_store.worker(source + POOL))
+    file_store.wait_counts(running=1, dead=1)
+    assert file_store.reasons(job_id) == ["crash"]
+    assert sorted(file_store.notes()) == ["crash", "wait"]
+
+
+def test_status_names_the_job_and_a_kill_is_charged(file_store, box):
+    job_id = file_store.put(1, key="welcome-42")
+    supervise(file_store, file_store.worker(WAITS))
+    for number in (1, 2):
+        assert attempts(file_store, number)[-1] == number
+        row = box.wait_state("w:0", task="q job 1 (welcome-42)")
+        os.kill(row["pid"], signal.SIGKILL)
+    file_store.wait_counts(dead=1)
+    assert file_store.reasons(job_id) == ["crash", "crash"]
+
+
+@pytest.mark.parametrize("how", ["restart", "shutdown"])
+def test_a_job_that_a_requested_stop_cut_off_is_not_charged(file_store, box, how):
+    file_store.put(1)
+    supervise(file_store, file_store.worker(WAITS), drain_timeout=0.2)
+    file_store.notes(1)
+    if how == "restart":
+        box.svctl("restart", "w", expect=None)
+    else:
+        box.stop()
+        box.start()
+    assert attempts(file_store, 2) == [1, 1]
+    assert file_store.failures() == 0
+
+
+def test_another_instance_takes_over_from_one_that_was_stopped(file_store, box):
+    file_store.put(1)
+    supervise(file_store, file_store.worker(WAITS), count=2, drain_timeout=0.2)
+    pid = int(file_store.notes(1)[0].split()[1])
+    [name] = [name for name, row in box.status().items() if row["pid"] == pid]
+    box.svctl("stop", name, expect=None)
+    assert attempts(file_store, 2) == [1, 1]
+
+
+def test_a_job_that_was_killed_for_its_memory_is_charged(file_store):
+    job_id = file_store.put(1)
+    source = """
+        def handler(job):
+            ballast = b"x" * 80_000_000
+            time.sleep(600)
+        queue.work(handler, retries=[])
+    """
+    supervise(file_store, file_store.worker(source), max_memory="60MB", drain_timeout=0.2)
+    file_store.wait_counts(dead=1)
+    assert file_store.reasons(job_id) == ["memory"]
+
+
+def test_a_job_that_died_with_its_daemon_is_charged(file_store, box):
+    job_id = file_store.put(1)
+    daemon = supervise(file_store, file_store.worker(WAITS.replace("[0]", "[]")))
+    pid = int(file_store.notes(1)[0].split()[1])
+    daemon.send_signal(signal.SIGSTOP)
+    os.kill(pid, signal.SIGKILL)
+    daemon.kill()
+    daemon.wait()
+    box.start()
+    file_store.wait_counts(dead=1)
+    assert file_store.reasons(job_id) in (["lost"], ["crash"])
+
+
+def test_a_worker_is_not_killed_for_idling_or_for_a_silent_database(server_store, postgres, box):
+    server_store.put(1)
+    supervise(server_store, server_store.worker("queue.work(print)"), heartbeat_timeout=3)
+    server_store.wait_counts(done=1)
+    with postgres.frozen():
+        wait_for(lambda: "gave no answer" in (box / "daemon.out").read_text())
+    server_store.put(2)
+    server_store.wait_counts(done=2)
+    assert box.status()["w:0"]["restarts"] == 0
+
+
+def test_a_worker_with_its_own_user_gets_jobs_from_a_folder_of_roots(file_store, box):
+    require(os.geteuid() == 0, "root")
+    # The tests' own Python may be in a folder that others cannot enter.
+    python = ["/usr/bin/python3", "-c", "import supervisord_lite.jobs"]
+    probe = subprocess.run(python, env={"PYTHONPATH": ROOT}, user="nobody", cwd="/")
+    require(probe.returncode == 0, "a Python and a checkout that other users can read")
+    command = [python[0], file_store.worker("queue.work(lambda job: None)")[1]]
+    supervise(file_store, command, user="nobody", environment={"PYTHONPATH": str(ROOT)})
+    grant(file_store.url, [Account(*pwd.getpwnam("nobody")[2:4])])
+    box.svctl("jobs", "put", "q", "1")
+    file_store.wait_counts(done=1)
+    assert not (box / "jobs.db").stat().st_mode & 0o077
