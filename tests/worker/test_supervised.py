@@ -15,6 +15,7 @@ TOOLKIT = PRELUDE + "import asyncio\nfrom supervisord_lite.worker import *\n"
 
 def supervise(box, source, **settings):
     command = python_command(box, source, TOOLKIT) if isinstance(source, str) else source
+    box.env["PYTHONPATH"] = str(ROOT)  # for WORKER_PYTHON
     box.start({"app": {"command": command, "restart": "never", "log_format": "raw", **settings}})
 
 
