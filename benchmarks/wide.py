@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import multiprocessing
 import os
 import pty
 import select
@@ -12,7 +13,7 @@ import sys
 import time
 import urllib.request
 from collections.abc import Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -244,23 +245,14 @@ def _weather(
     fleet: Fleet, canaries: str, begin: Callable[[], object]
 ) -> tuple[list[float], list[float]]:
     """How long after its bound each canary was dead, and the time of each `status`."""
-
-    def death(pid: int, delay: float) -> float:
-        with contextlib.suppress(PermissionError):  # the observer must not queue for a CPU
-            os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
-        with open(os.pidfd_open(pid), "rb", buffering=0) as handle:
-            time.sleep(delay)
-            signal.pidfd_send_signal(handle.fileno(), signal.SIGUSR1)
-            if not select.select([handle], [], [], PATIENCE)[0]:
-                raise Failed("a stall was missed")
-        return time.monotonic()
-
     fleet.once("start", canaries)
     # The deadlines fall within the storm, which lasts about a millisecond for each worker.
     gap = fleet.size / 1000 / CANARIES
-    with ThreadPoolExecutor(CANARIES + 1) as pool:
+    with ProcessPoolExecutor(CANARIES, multiprocessing.get_context("fork")) as pool:
         pids = fleet.wait_running(canaries)
-        deaths = {pid: pool.submit(death, pid, 0.1 + gap * n) for n, pid in enumerate(pids)}
+        deaths = {
+            pid: pool.submit(_stall_until_dead, pid, 0.1 + gap * n) for n, pid in enumerate(pids)
+        }
         time.sleep(CANARY_TIMEOUT)
         begin()
         answers: list[float] = []
@@ -271,6 +263,18 @@ def _weather(
     if died.keys() - last_beats.keys():
         raise Failed("a canary was killed before it stalled")
     return [died[pid] - last_beats[pid] - CANARY_BOUND for pid in pids], answers
+
+
+def _stall_until_dead(pid: int, delay: float) -> float:
+    """Runs in a process of its own, so that it never waits for our GIL."""
+    with contextlib.suppress(PermissionError):  # the observer must not queue for a CPU
+        os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+    with open(os.pidfd_open(pid), "rb", buffering=0) as handle:
+        time.sleep(delay)
+        signal.pidfd_send_signal(handle.fileno(), signal.SIGUSR1)
+        if not select.select([handle], [], [], PATIENCE)[0]:
+            raise Failed("a stall was missed")
+    return time.monotonic()
 
 
 PARTS = {part.__name__: part for part in (starts, commands, clients, storms)}
