@@ -1,6 +1,7 @@
 """The commands that change something, wait for the outcome and report it."""
 
 from collections.abc import Callable
+from functools import wraps
 from textwrap import indent
 from typing import Any
 
@@ -11,23 +12,40 @@ from supervisord_lite.cli import render
 from supervisord_lite.cli.common import parsed_as
 from supervisord_lite.cli.completion import names, targets_argument
 from supervisord_lite.cli.connection import Answer, Connection, pass_connection
+from supervisord_lite.errors import Unreachable, UserError
 
 Targets = tuple[str, ...]
-_PLANNED = {"add": "add", "remove": "remove", "update": "update in place", "restart": "restart"}
+_PLANNED = {
+    "add": ("would add", "adding"),
+    "remove": ("would remove", "removing"),
+    "update": ("would update in place", "updating in place"),
+    "restart": ("would restart", "restarting"),
+}
 
 
 def _action(command: Callable[..., None]) -> Any:
+    @wraps(command)
+    def interruptible(*arguments: object, **options: object) -> None:
+        try:
+            command(*arguments, **options)
+        except KeyboardInterrupt:
+            raise UserError("no longer waiting; the daemon carries on with it") from None
+
     no_wait = click.option(
         "--no-wait", "wait", is_flag=True, flag_value=False, default=True, help="Only ask for it."
     )
-    return no_wait(render.json_option(pass_connection(command)))
+    return no_wait(render.json_option(pass_connection(interruptible)))
 
 
-def _report(answer: Answer, as_json: bool, verb: str | None = None) -> None:
+def _report(
+    answer: Answer, as_json: bool, verb: str | None = None, if_none: str = "no instances"
+) -> None:
     results, halted = answer["results"], answer.get("halted", [])
     if as_json:
         render.print_json(answer)
     else:
+        if if_none and not results and not halted:
+            click.echo(if_none)
         if done := [_describe(result, verb) for result in results if not result["problem"]]:
             click.echo("\n".join(done))
         for result in (result for result in results if result["problem"]):
@@ -100,7 +118,7 @@ def scale(connection: Connection, name: str, count: int, wait: bool, as_json: bo
     Example:
       svctl scale mailer 8
     """
-    _report(connection.ask("scale", targets=[name], count=count, wait=wait), as_json)
+    _report(connection.ask("scale", targets=[name], count=count, wait=wait), as_json, if_none="")
     if not as_json:
         click.echo(f"{name}: {text.counted(count, 'instance')}")
 
@@ -154,16 +172,20 @@ def reload(connection: Connection, dry_run: bool, wait: bool, as_json: bool) -> 
     Example:
       svctl reload --dry-run
     """
-    answer = connection.ask("reload", dry_run=dry_run, wait=wait)
-    if not as_json:
-        for change in answer["changes"]:
+
+    def show(plan: Answer) -> None:
+        for change in plan["changes"]:
             keys = f" ({', '.join(change['keys'])})" if change["keys"] else ""
-            click.echo(f"{change['name']}: {_PLANNED[change['action']]}{keys}")
-        for key in answer["needs_restart"]:
+            action, restarts = _PLANNED[change["action"]][not dry_run], len(change["restarts"])
+            count = f" {text.counted(restarts, 'instance')}" if restarts else ""
+            click.echo(f"{change['name']}: {action}{count}{keys}")
+        for key in plan["needs_restart"]:
             click.echo(f"{key}: keeps its old value until the daemon is restarted")
-        if not answer["changes"] and not answer["needs_restart"]:
+        if not plan["changes"] and not plan["needs_restart"]:
             click.echo("nothing has changed")
-    _report(answer, as_json)
+
+    answer = connection.ask("reload", None if as_json else show, dry_run=dry_run, wait=wait)
+    _report(answer, as_json, if_none="")
 
 
 @click.command()
@@ -177,6 +199,8 @@ def shutdown(connection: Connection, wait: bool, as_json: bool) -> None:
     """
     outcome: Answer = {}
     connection.ask("shutdown", outcome.update, ends_with_daemon=True, wait=wait)
+    if wait and not outcome:
+        raise Unreachable("the daemon ended before it had finished its shutdown")
     if as_json:
         render.print_json(outcome)
     elif outcome.get("killed"):

@@ -57,15 +57,17 @@ def _spawn_problems(spec: WorkerSpec) -> Iterator[str]:
         variables |= environment.from_files(spec, 0)
     except ConfigError as error:
         yield str(error)
-    directory, program = fill(spec.directory, 0), fill(spec.command[0], 0)
+    directory = fill(spec.directory, 0)
     search = fill((variables | spec.environment).get("PATH", os.defpath), 0)
     search = ":".join(os.path.join(directory, folder) for folder in search.split(":"))
     if not os.path.isdir(directory):
         yield f"there is no directory {directory}"
-    elif not shutil.which(
-        os.path.join(directory, program) if "/" in program else program, path=search
-    ):
-        yield f"{program} is not found, or cannot be run"
+        return
+    for command in filter(None, [spec.command, spec.probe.exec if spec.probe else None]):
+        program = fill(command[0], 0)
+        path = os.path.join(directory, program) if "/" in program else program
+        if not shutil.which(path, path=search):
+            yield f"{program} is not found, or cannot be run"
 
 
 @click.command()

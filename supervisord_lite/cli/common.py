@@ -1,5 +1,6 @@
 """What both commands share: how they fail, and the kinds of argument that they take."""
 
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +26,9 @@ def run(command: click.Command) -> None:
         command()
     except UserError as error:
         sys.exit(complain(error))
+    except OSError as error:  # such as a full disk under stdout; click sees to a closed pipe
+        where = f"{error.filename}: " if error.filename else ""
+        os._exit(complain(UserError(f"{where}{error.strerror or error}")))  # with no second flush
 
 
 def parsed_as(kind_name: str) -> Callable[[click.Context, click.Parameter, str | None], Any]:

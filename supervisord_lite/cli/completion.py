@@ -1,6 +1,7 @@
 """Shell completion, with the names of workers."""
 
 import contextlib
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +10,31 @@ import click
 from supervisord_lite.cli.connection import Connection
 from supervisord_lite.errors import UserError
 
+# click's own script takes bash's words, which are cut at the ':' of an instance and a tag's '@'.
+_BASH = r"""_svctl() {
+    local line=${COMP_LINE:0:COMP_POINT} words kind value
+    read -ra words <<< "$line"
+    [[ $line == *[[:space:]] ]] && words+=("")
+    local typed=${words[-1]}
+    local kept=${typed%"$2"}
+    COMPREPLY=()
+    while IFS=, read -r kind value; do
+        case $kind in
+            plain) COMPREPLY+=("${value#"$kept"}") ;;
+            file | dir) compopt -o default ;;
+        esac
+    done < <(env COMP_WORDS="${words[*]}" COMP_CWORD=$((${#words[@]} - 1)) \
+        _SVCTL_COMPLETE=bash_complete "$1" 2> /dev/null)
+}
+complete -F _svctl svctl"""
+
 
 def names(*kinds: str) -> Callable[[click.Context, click.Parameter, str], list[str]]:
     def complete(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
         options = context.find_root().params
         with contextlib.suppress(UserError):
-            known = Connection(options.get("config"), options.get("socket")).ask("names")
+            config = options.get("config") and os.path.expanduser(options["config"])
+            known = Connection(config, None if config else options.get("socket")).ask("names")
             offered = [name for kind in kinds for name in known.get(kind, [kind])]
             return [n for n in offered if n.startswith(typed) and (":" in typed or ":" not in n)]
         return []
@@ -42,6 +62,9 @@ def completion(context: click.Context, shell: str) -> None:
     Example, for ~/.bashrc:
       eval "$(svctl completion bash)"
     """
+    if shell == "bash":
+        click.echo(_BASH)
+        return
     from click.shell_completion import get_completion_class
 
     script = get_completion_class(shell)

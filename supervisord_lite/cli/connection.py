@@ -5,7 +5,7 @@ import json
 import os
 import socket
 from collections.abc import Callable
-from typing import Any
+from typing import IO, Any
 
 import click
 
@@ -14,8 +14,9 @@ from supervisord_lite.config import locate
 from supervisord_lite.config.locate import Folders
 from supervisord_lite.errors import ConfigError, Unreachable, UserError
 
-# To greet, and to answer what needs no waiting. A daemon that takes longer is frozen.
+# To greet; and a few times this between two lines. A daemon that takes longer is frozen.
 _PATIENCE = 15.0
+_STRANGER = "what answers on that socket is not a supervisord-lite daemon"
 
 Answer = dict[str, Any]
 
@@ -48,39 +49,31 @@ class Connection:
         **fields: object,
     ) -> Answer:
         """The last line of the answer. `ends_with_daemon` is for when its exit is no failure."""
-        progress = Progress()
-        with self._connect() as line, line.makefile("rb") as answers:
-            try:
-                self._check(json.loads(answers.readline()))
+        with self._connect() as line, line.makefile("rb") as answers, Progress() as progress:
+            self._check(_greeting(answers))
+            with contextlib.suppress(OSError):  # if it has refused us, its answer says why
                 line.sendall(json.dumps({"command": command, **fields}).encode() + b"\n")
-                line.settimeout(
-                    None if fields.get("follow") or fields.get("wait") else 4 * _PATIENCE
-                )
-            except (ValueError, KeyError, ConnectionError):
-                raise Unreachable("the daemon closed the connection") from None
-            except TimeoutError:
-                raise Unreachable("the daemon does not answer; is it frozen?") from None
-            while answer := self._next(answers):
+            line.settimeout(None if fields.get("follow") else 4 * _PATIENCE)
+            while (answer := _next(answers)) is not None:
                 if "progress" in answer:
                     progress.show(answer["progress"])
                     continue
                 progress.clear()
                 if "error" in answer:
                     raise Refused(answer["error"], answer["exit_code"])
-                if "item" not in answer:
+                if "item" not in answer and "skipped" not in answer:
                     return answer
-                assert on_item
-                on_item(answer["item"])
-        progress.clear()
+                if on_item:
+                    on_item(answer.get("item", answer))
         if ends_with_daemon:
             return {}
-        raise Unreachable("the daemon exited before it had answered")
+        raise Unreachable("the daemon closed the connection before it had answered")
 
     def config_file(self) -> str | None:
         """The one given, else the running daemon's, else the default one."""
         if not self.config:
-            with contextlib.suppress(OSError, ValueError, Unreachable), self._connect() as line:
-                path: str | None = json.loads(line.makefile("rb").readline())["config"]
+            with contextlib.suppress(Unreachable), self._connect() as line:
+                path: str | None = _greeting(line.makefile("rb"))["config"]
                 return path
         return self.config or locate.default_file()
 
@@ -135,15 +128,27 @@ class Connection:
                 f"the daemon there runs {theirs or 'a command without a file'}, not {self.config}"
             )
 
-    def _next(self, answers: Any) -> Answer | None:
-        try:
-            line = answers.readline()
-        except ConnectionError:
-            return None
-        except TimeoutError:
-            raise Unreachable("the daemon has stopped answering; is it frozen?") from None
-        # An empty result must still count as an answer.
-        return (json.loads(line) or {"done": True}) if line.endswith(b"\n") else None
+
+def _greeting(answers: IO[bytes]) -> Answer:
+    greeting = _next(answers)
+    if greeting is None:
+        raise Unreachable("the daemon closed the connection")
+    if "config" not in greeting:
+        raise Unreachable(_STRANGER)
+    return greeting
+
+
+def _next(answers: IO[bytes]) -> Answer | None:
+    try:
+        line = answers.readline()
+        answer: Answer | None = dict(json.loads(line)) if line.endswith(b"\n") else None
+        return answer
+    except ConnectionError:
+        return None
+    except TimeoutError:
+        raise Unreachable("the daemon does not answer; is it frozen?") from None
+    except (ValueError, TypeError):
+        raise Unreachable(_STRANGER) from None
 
 
 def _connect_to(path: str) -> socket.socket:

@@ -59,21 +59,38 @@ def width(shown: str) -> int:
     return sum(0 if combining(c) else 2 if east_asian_width(c) in "WF" else 1 for c in shown)
 
 
+def cut(shown: str, room: int) -> str:
+    """At most `room` columns of text that has no colours."""
+    if width(shown) <= room:
+        return shown
+    kept = shown[: max(room - 1, 0)]
+    while kept and width(kept) >= room:
+        kept = kept[:-1]
+    return f"{kept}…"
+
+
 def table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """Aligned columns. A cell is any value, None for a dash, or a Cell for a colour."""
     click.echo("\n".join(table_lines(headers, rows)))
 
 
-def table_lines(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+def table_lines(
+    headers: Sequence[str], rows: Sequence[Sequence[object]], room: int | None = None
+) -> list[str]:
+    """With `room`, the last column is cut to fit that width."""
     coloured = is_coloured()
-    columns = []
+    columns, used = [], 0
     for index, cells in enumerate(zip(headers, *rows, strict=True)):
         shown = [
             text.printable(c.text if isinstance(c, Cell) else "-" if c is None else str(c))
             for c in cells
         ]
+        is_last = index == len(headers) - 1
+        if is_last and room:
+            shown = [cut(each, room - used) for each in shown]
         widths = list(map(width, shown))
-        widest = max(widths) if index < len(headers) - 1 else 0
+        widest = 0 if is_last else max(widths)
+        used += widest + 2
         if coloured:
             shown = [
                 click.style(each, fg=cell.colour)
@@ -92,14 +109,20 @@ class Progress:
     _QUIET_TIME = 5.0
 
     def __init__(self) -> None:
-        self._in_place = sys.stderr.isatty()
+        self._in_place = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
         self._shown_at: float | None = None
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.clear()
 
     def show(self, message: str) -> None:
         message, now = text.printable(message), time.monotonic()
         if self._in_place:
             columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-            click.echo(f"\r\x1b[K{message[: columns - 1]}", err=True, nl=False)
+            click.echo(f"\r\x1b[K{cut(message, columns - 1)}", err=True, nl=False)
         elif self._shown_at is None or now > self._shown_at + self._QUIET_TIME:
             click.echo(message, err=True)
         else:

@@ -1,5 +1,6 @@
 """`svctl status`."""
 
+import math
 from typing import Any
 
 import click
@@ -11,6 +12,8 @@ from supervisord_lite.cli.connection import Connection, pass_connection
 from supervisord_lite.cli.render import Cell
 
 NOT_RUNNING = 3
+# The columns that a task or a status text may take. --json has all of it.
+_WORKER_TEXT = 80
 Row = dict[str, Any]
 
 
@@ -40,46 +43,56 @@ def status(connection: Connection, targets: tuple[str, ...], as_json: bool) -> N
 
 
 def _cells(row: Row) -> list[object]:
-    uptime = row["uptime"] and text.duration(round(row["uptime"]))
-    return [
-        row["name"],
-        state(row),
-        row["pid"],
-        uptime,
-        row["restarts"],
-        heartbeat(row),
-        detail(row),
-    ]
+    name, restarts = row["name"], row["restarts"]
+    return [name, state(row), row["pid"], uptime(row), restarts, heartbeat(row), detail(row)]
+
+
+def uptime(row: Row) -> str | None:
+    return None if row["uptime"] is None else text.duration(round(row["uptime"]))
 
 
 def state(row: Row) -> Cell:
     return Cell(row["state"], render.STATE_COLOURS.get(row["state"]))
 
 
+def deadline(row: Row) -> tuple[float | None, float] | None:
+    """The time used and allowed under the deadline in force: a task's, or else the heartbeat's."""
+    if row["unwatched_for"] or row["state"] not in ("starting", "running"):
+        return None
+    if row["task_timeout"]:
+        return row["task_age"], row["task_timeout"]
+    return (row["heartbeat_age"], row["heartbeat_timeout"]) if row["heartbeat_timeout"] else None
+
+
 def heartbeat(row: Row) -> Cell:
-    age, timeout = row["heartbeat_age"], row["heartbeat_timeout"]
     if row["unwatched_for"]:
-        return Cell(f"unwatched for {text.duration(round(row['unwatched_for']))}", "yellow")
-    if timeout is None:
+        return Cell(f"unwatched for {text.duration(math.ceil(row['unwatched_for']))}", "yellow")
+    if not (in_force := deadline(row)):
         return Cell("unwatched" if row["state"] == "running" else "-", None)
-    late = age is not None and age > timeout / 2 and not row["task_timeout"]
-    shown = "-" if age is None else text.duration(age)
-    return Cell(f"{shown} / {text.duration(timeout)}", "yellow" if late else None)
+    used, allowed = in_force
+    shown = f"{'-' if used is None else text.duration(used)} / {text.duration(allowed)}"
+    colour = "yellow" if (used or 0) > allowed / 2 else None
+    return Cell(f"{shown} (task)" if row["task_timeout"] else shown, colour)
 
 
 def detail(row: Row) -> str:
     parts = [row["why"]]
     if row["retry_in"] is not None:
         parts.insert(0, f"retry in {text.duration(row['retry_in'])}")
+    if row["kill_in"] is not None:
+        parts.insert(0, f"SIGKILL in {text.duration(math.ceil(row['kill_in']))}")
     if row["state"] == "running" and not row["ready"]:
         parts.append("not ready")
+    if row["state"] == "running" and row["probe_problem"]:
+        parts.append(f"probe: {row['probe_problem']}")
+    if row["outdated"]:
+        parts.append("on its old config")
     if row["task"] is not None:
-        limit = f" / {text.duration(row['task_timeout'])}" if row["task_timeout"] else ""
-        parts.append(f"{row['task']} ({text.duration(row['task_age'])}{limit})")
-    else:
-        parts.append(row["status"])
+        parts.append(f"{render.cut(row['task'], _WORKER_TEXT)} ({text.duration(row['task_age'])})")
+    elif row["status"]:
+        parts.append(render.cut(row["status"], _WORKER_TEXT))
     if row["dropped_lines"]:
         parts.append(f"{text.counted(row['dropped_lines'], 'line')} of output dropped")
     if (incident := row["incident"]) and not row["why"]:
-        parts.append(f"{incident['reason']} {render.ago(incident['time'])}: {incident['reading']}")
+        parts.append(f"last incident {render.ago(incident['time'])}: {incident['reason']}")
     return "; ".join(filter(None, parts))

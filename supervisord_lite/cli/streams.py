@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-import sys
+import time
 
 import click
 
@@ -17,7 +17,9 @@ _follow = click.option("-f", "--follow", is_flag=True, help="Go on printing as m
 @click.command()
 @targets_argument(required=False)
 @_follow
-@click.option("-n", "count", type=click.IntRange(min=0), default=50, help="Lines; 50 by default.")
+@click.option(
+    "-n", "count", metavar="N", type=click.IntRange(min=0), default=50, help="Lines; 50 by default."
+)
 @render.json_option
 @pass_connection
 def logs(
@@ -33,12 +35,18 @@ def logs(
     """
 
     def show(item: Answer) -> None:
-        if as_json:
-            shown = stamps.as_json(item["lines"].encode(), item["instance"], item["time"])
+        if "skipped" in item:
+            click.echo("note: some output was skipped, as it was not read fast enough", err=True)
+        elif "cut_short" in item:
+            click.echo(f"note: {text.printable(_describe_cut(item))}", err=True)
+        elif as_json:
+            about = {"time": stamps.timestamp(item["time"]), "instance": item["instance"]}
+            lines = item["lines"][:-1].split("\n")
+            click.echo("\n".join(json.dumps({**about, "line": line}) for line in lines))
         else:
-            lines = text.printable_lines(item["lines"]) if sys.stdout.isatty() else item["lines"]
-            shown = stamps.as_text(lines.encode(), item["instance"], item["time"])
-        click.echo(shown, nl=False)
+            # Also into a pipe, as grep and tail lead to a terminal too.
+            shown = text.printable_lines(item["lines"]).encode()
+            click.echo(stamps.as_text(shown, item["instance"], item["time"]), nl=False)
 
     with contextlib.suppress(KeyboardInterrupt):
         connection.ask(
@@ -46,9 +54,20 @@ def logs(
         )
 
 
+def _describe_cut(item: Answer) -> str:
+    files = [path for path in item["cut_short"].values() if path and not path.startswith("/dev/")]
+    where = f"see {text.listed(dict.fromkeys(files), 3)}" if files else "log_dir would keep more"
+    return (
+        f"older lines of {text.listed(item['cut_short'])} are not shown, as the daemon keeps "
+        f"only {text.size(item['kept'])} of each instance; {where}"
+    )
+
+
 @click.command()
 @_follow
-@click.option("-n", "count", type=click.IntRange(min=0), help="Past events; all kept by default.")
+@click.option(
+    "-n", "count", metavar="N", type=click.IntRange(min=0), help="Past events; all kept by default."
+)
 @click.option(
     "--json", is_flag=True, expose_value=False, help="Changes nothing: it is always JSON."
 )
@@ -62,6 +81,8 @@ def events(connection: Connection, follow: bool, count: int | None) -> None:
     """
 
     def show(event: Answer) -> None:
+        if "event" not in event:  # a script must learn of the gap from the stream itself
+            event = {"event": "events-skipped", "level": "warning", "time": time.time(), **event}
         click.echo(json.dumps(event))
 
     with contextlib.suppress(KeyboardInterrupt):

@@ -21,6 +21,7 @@ _MODULES = {
     "completion": ["completion"],
 }
 _HOMES = {command: module for module, commands in _MODULES.items() for command in commands}
+_PATH = click.Path(readable=False)
 
 
 class _Commands(click.Group):
@@ -38,8 +39,12 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings=common.HELP_OPTIONS)
-@click.option("-c", "--config", metavar="FILE", help="Talk to the daemon that runs this file.")
-@click.option("-s", "--socket", metavar="SOCKET", envvar="SVCTL_SOCKET", help="Or to this socket.")
+@click.option(
+    "-c", "--config", metavar="FILE", type=_PATH, help="Talk to the daemon that runs this file."
+)
+@click.option(
+    "-s", "--socket", metavar="SOCKET", type=_PATH, envvar="SVCTL_SOCKET", help="Or to this socket."
+)
 @click.version_option(__version__, prog_name="svctl")
 @click.pass_context
 def svctl(context: click.Context, config: str | None, socket: str | None) -> None:

@@ -12,6 +12,7 @@ import tty
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import click
 
@@ -21,36 +22,48 @@ from supervisord_lite.cli.completion import targets_argument
 from supervisord_lite.cli.connection import Answer, Connection, pass_connection
 from supervisord_lite.cli.render import Cell
 from supervisord_lite.cli.status import Row
-from supervisord_lite.errors import Unreachable
+from supervisord_lite.errors import UserError
 
 _INTERVAL = 1.0
 _FIRST_INTERVAL = 0.6  # CPU use needs two readings
 _BAR = 10
+_UNLIMITED = 10_000
 _INCIDENTS = 5
-# The width from which each optional column is shown.
-_SHOWN_FROM = {"CPU": 44, "MEMORY": 52, "RESTARTS": 100, "UPTIME": 110, "PID": 120, "DETAIL": 70}
+# Each column, with the width from which it is shown.
+_COLUMNS = {
+    "NAME": 0,
+    "STATE": 0,
+    "PID": 130,
+    "UPTIME": 120,
+    "RESTARTS": 110,
+    "CPU": 44,
+    "MEMORY": 54,
+    "HEARTBEAT": 0,
+    "DETAIL": 76,
+}
+_HEARTBEAT_TIMES_FROM = 96
+_STATES = ["running", "starting", "waiting", "stopping", "backoff", "fatal", "stopped", "exited"]
+_KEYS = "j/k scroll  t/c/m/n sort"
 _MOVES = {"j": 1, "\x1b[B": 1, "k": -1, "\x1b[A": -1, "g": -(10**6), "G": 10**6}
 _PAGES = {" ": 1, "\x1b[6~": 1, "b": -1, "\x1b[5~": -1}
 
 
 def _lateness(row: Row) -> float | None:
     """How much of the deadline in force is used up."""
-    if row["task_timeout"] and not row["unwatched_for"]:
-        return float(row["task_age"] / row["task_timeout"])
-    return (
-        (row["heartbeat_age"] or 0) / row["heartbeat_timeout"] if row["heartbeat_timeout"] else None
-    )
+    in_force = status.deadline(row)
+    return (in_force[0] or 0) / in_force[1] if in_force else None
 
 
-def _trouble(row: Row) -> tuple[bool, bool]:
-    return row["state"] == "running" or not row["should_run"], (_lateness(row) or 0) < 0.5
+def _trouble(row: Row) -> tuple[bool, bool, bool]:
+    is_down = row["should_run"] and row["state"] != "running"
+    return not is_down, (_lateness(row) or 0) <= 0.5, not row["should_run"]
 
 
-_ORDERS: dict[str, tuple[str, Callable[[Row], object]]] = {
+_ORDERS: dict[str, tuple[str, Callable[[Row], Any]]] = {
     "t": ("trouble first", _trouble),
     "c": ("by CPU", lambda row: -(row["cpu_percent"] or 0)),
     "m": ("by memory", lambda row: -(row["memory"] or 0)),
-    "n": ("in config order", lambda _: 0),
+    "n": ("by name", lambda row: row["worker"]),
 }
 
 
@@ -88,60 +101,78 @@ class View:
             self.order, self.first = key, 0
 
     def lines(self, columns: int, height: int | None) -> list[str]:
-        recent = [
-            text.printable(f"{render.ago(i['time'])}  {i['name']}  {i['reason']}: {i['reading']}")
-            for i in self.incidents[: None if height is None else max(height - 8, 0) // 4]
-        ]
-        recent = ["", render.paint("Recent incidents", bold=True), *recent] if recent else []
+        """None of them is wider than `columns`."""
+        recent = self._recent(columns, _INCIDENTS if height is None else max(height - 8, 0) // 3)
         self.page = len(self.rows) if height is None else max(height - len(recent) - 3, 1)
         self.first = max(min(self.first, len(self.rows) - self.page), 0)
-        name, key = _ORDERS[self.order]
-        rows = sorted(self.rows, key=key)[self.first : self.first + self.page]  # type: ignore[arg-type]
+        order, key = _ORDERS[self.order]
+        rows = sorted(self.rows, key=key)[self.first : self.first + self.page]
 
-        headers = [
-            "NAME",
-            "STATE",
-            "PID",
-            "UPTIME",
-            "RESTARTS",
-            "CPU",
-            "MEMORY",
-            "HEARTBEAT",
-            "DETAIL",
-        ]
-        headers = [header for header in headers if columns >= _SHOWN_FROM.get(header, 0)]
-        cells = [[_cells(row, columns)[header] for header in headers] for row in rows]
-        lines = [self.problem or self._summary(), *render.table_lines(headers, cells), *recent]
+        headers = [header for header, shown_from in _COLUMNS.items() if columns >= shown_from]
+        cells = [list(map(_cells(row, columns).get, headers)) for row in rows]
+        lines = [self._summary(columns), *render.table_lines(headers, cells, columns), *recent]
         if height is not None:
             span = f"{self.first + bool(rows)}-{self.first + len(rows)} of {len(self.rows)}"
             lines += [""] * (height - len(lines) - 1)
-            lines.append(f"q quit  j/k scroll  t/c/m/n sort  |  {span}, {name}")
+            lines.append(render.cut(f"q quit  |  {span}, {order}  |  {_KEYS}", columns))
         return lines
 
-    def _summary(self) -> str:
+    def _recent(self, columns: int, most: int) -> list[str]:
+        rows = [
+            [
+                render.ago(each["time"]),
+                _short(each["name"], columns),
+                f"{each['reason']}: {each['reading']}",
+            ]
+            for each in self.incidents[:most]
+        ]
+        return (
+            ["", *render.table_lines(["WHEN", "INSTANCE", "INCIDENT"], rows, columns)]
+            if rows
+            else []
+        )
+
+    def _summary(self, columns: int) -> str:
+        if self.problem:
+            return render.paint(render.cut(text.printable(self.problem), columns), "red")
         states = Counter(row["state"] for row in self.rows)
+        counts = {f"{states[state]} {state}": state for state in _STATES if states[state]}
         cpu = sum(row["cpu_percent"] or 0 for row in self.rows)
         memory = text.size(sum(row["memory"] or 0 for row in self.rows))
-        counts = [render.paint(f"{n} {s}", render.STATE_COLOURS.get(s)) for s, n in states.items()]
-        return f"{', '.join(counts) or 'no instances'}  |  CPU {cpu:.0f}%  memory {memory}"
+        line = f"{', '.join(counts) or 'no instances'}  |  CPU {cpu:.0f}%  memory {memory}"
+        line = render.cut(line, columns)
+        for count, state in counts.items():
+            line = line.replace(count, render.paint(count, render.STATE_COLOURS.get(state)))
+        return line
+
+
+def _short(name: str, columns: int) -> str:
+    """The end tells a worker's instances apart, so the middle goes."""
+    room = max(columns // 4, 12)
+    return name if len(name) <= room else f"{name[: room - 6]}…{name[-5:]}"
 
 
 def _cells(row: Row, columns: int) -> dict[str, object]:
     heartbeat, used = status.heartbeat(row), _lateness(row)
+    has_times = columns >= _HEARTBEAT_TIMES_FROM
     if used is not None:
         filled = min(round(used * _BAR), _BAR)
         bar = "█" * filled + "·" * (_BAR - filled)
         colour = "red" if used > 0.8 else "yellow" if used > 0.5 else "green"
-        heartbeat = Cell(f"{bar} {heartbeat.text}" if columns >= 80 else bar, colour)
-    name, room = row["name"], max(columns // 4, 12)
+        # Padded, here and below, so that the columns do not jump about with the figures.
+        age, _, timeout = heartbeat.text.partition(" / ")
+        heartbeat = Cell(f"{bar} {age:>5} / {timeout}" if has_times and timeout else bar, colour)
+    elif row["unwatched_for"] and not has_times:
+        heartbeat = heartbeat._replace(text="unwatched")
+    cpu = "-" if row["cpu_percent"] is None else f"{row['cpu_percent']:.0f}%"
     return {
-        "NAME": name if len(name) <= room else f"{name[: room - 6]}…{name[-5:]}",
+        "NAME": _short(row["name"], columns),
         "STATE": status.state(row),
         "PID": row["pid"],
-        "UPTIME": row["uptime"] and text.duration(round(row["uptime"])),
+        "UPTIME": status.uptime(row),
         "RESTARTS": row["restarts"],
-        "CPU": None if row["cpu_percent"] is None else f"{row['cpu_percent']:.0f}%",
-        "MEMORY": row["memory"] and text.size(row["memory"]),
+        "CPU": cpu.ljust(4),
+        "MEMORY": (text.size(row["memory"]) if row["memory"] else "-").ljust(7),
         "HEARTBEAT": heartbeat,
         "DETAIL": status.detail(row),
     }
@@ -151,18 +182,34 @@ def _cells(row: Row, columns: int) -> dict[str, object]:
 def _screen() -> Iterator[int]:
     """Takes over the terminal, and yields a descriptor that turns readable when it is resized."""
     saved = termios.tcgetattr(sys.stdin)
+
+    def take() -> None:
+        tty.setcbreak(sys.stdin)
+        # The other screen, no cursor, and long lines cut at the edge instead of wrapped.
+        os.write(1, b"\x1b[?1049h\x1b[?25l\x1b[?7l")
+
+    def give_back() -> None:
+        os.write(1, b"\x1b[?7h\x1b[?25h\x1b[?1049l")
+        termios.tcsetattr(sys.stdin, termios.TCSADRAIN, saved)
+
+    def suspend(*_: object) -> None:
+        give_back()
+        signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTSTP)
+        signal.signal(signal.SIGTSTP, suspend)
+        take()
+
     resized, waker = os.pipe2(os.O_NONBLOCK)
     signal.set_wakeup_fd(waker)
     signal.signal(signal.SIGWINCH, lambda *_: None)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    tty.setcbreak(sys.stdin)
-    # The other screen, no cursor, and long lines cut at the edge instead of wrapped.
-    click.echo("\x1b[?1049h\x1b[?25l\x1b[?7l", nl=False)
+    signal.signal(signal.SIGTSTP, suspend)
+    take()
     try:
         yield resized
     finally:
-        click.echo("\x1b[?7h\x1b[?25h\x1b[?1049l", nl=False)
-        termios.tcsetattr(sys.stdin, termios.TCSADRAIN, saved)
+        with contextlib.suppress(OSError, termios.error):  # the terminal has gone
+            give_back()
 
 
 def _watch(view: View, resized: int) -> None:
@@ -184,8 +231,8 @@ def _watch(view: View, resized: int) -> None:
             try:
                 view.refresh()
                 view.problem = None
-            except Unreachable as error:
-                view.problem = render.paint(text.printable(str(error)), "red")
+            except UserError as error:  # the daemon, or a target, may come back
+                view.problem = str(error)
             due = time.monotonic() + _INTERVAL
 
 
@@ -213,4 +260,4 @@ def top(connection: Connection, targets: tuple[str, ...], as_json: bool) -> None
     if as_json:
         render.print_json({"instances": view.rows})
     else:
-        click.echo("\n".join(view.lines(200, None)))
+        click.echo("\n".join(view.lines(_UNLIMITED, None)))

@@ -1,7 +1,9 @@
 """The control commands that change something, and wait for the outcome."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+import math
+import os
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from supervisord_lite import text
@@ -13,9 +15,8 @@ from supervisord_lite.errors import UsageError
 from supervisord_lite.policy.effects import Attempt
 from supervisord_lite.policy.fleet import Attempts
 from supervisord_lite.policy.instance import Instance
-from supervisord_lite.policy.machine import Phase
 from supervisord_lite.policy.rollout import Rollout
-from supervisord_lite.system import procfs
+from supervisord_lite.policy.run import Run
 
 _PROGRESS_INTERVAL = 0.5
 _OUTPUT_WITH_A_FAILURE = 1000
@@ -66,7 +67,8 @@ class Actions:
     async def _restart(self, request: Request, client: Client) -> Answer:
         chosen = self._chosen(request)
         if request.rolling:
-            return await self._outcome(request, client, {}, [self._fleet.roll(chosen)])
+            left_alone = {each: Attempt().finish() for each in chosen if not each.wanted}
+            return await self._outcome(request, client, left_alone, [self._fleet.roll(chosen)])
         return await self._outcome(request, client, self._fleet.start(chosen, restart=True))
 
     async def _scale(self, request: Request, client: Client) -> Answer:
@@ -79,16 +81,20 @@ class Actions:
     async def _signal(self, request: Request, _: Client) -> Answer:
         if request.signal is None:
             raise UsageError("signal needs a signal")
-        results = []
-        for instance in self._chosen(request):
-            slot = self._supervisor.slots.get(instance.name)
-            tree = slot.active.tree if slot and slot.active else None
-            if tree and tree.pid and tree.is_alive:
-                procfs.send(tree.pid, request.signal)
-                results.append(self._result(instance, None))
-            else:
-                results.append(self._result(instance, "it has no process"))
-        return {"results": results}
+        number, chosen = request.signal, self._chosen(request)
+        return {"results": [self._result(each, self._send(each, number)) for each in chosen]}
+
+    def _send(self, instance: Instance, number: int) -> str | None:
+        """What went wrong, or None."""
+        slot = self._supervisor.slots.get(instance.name)
+        tree = slot.active.tree if slot and slot.active else None
+        if not (tree and tree.pid and tree.is_alive):
+            return "it has no process"
+        try:
+            os.kill(tree.pid, number)
+        except OSError as error:
+            return error.strerror
+        return None
 
     async def _unwatch(self, request: Request, client: Client) -> Answer:
         if request.seconds is None:
@@ -100,8 +106,9 @@ class Actions:
 
     async def _reload(self, request: Request, client: Client) -> Answer:
         done = await self._reloader.reload(dry_run=request.dry_run)
-        outcome = await self._outcome(request, client, done.attempts, done.rollouts)
-        return {"changes": done.changes, "needs_restart": done.needs_restart, **outcome}
+        planned = {"changes": done.changes, "needs_restart": done.needs_restart}
+        client.write({"item": planned})
+        return planned | await self._outcome(request, client, done.attempts, done.rollouts)
 
     async def _shutdown(self, request: Request, client: Client) -> Answer:
         self._supervisor.shut_down("svctl shutdown")
@@ -109,59 +116,74 @@ class Actions:
         assert shutdown
         if request.wait:
             self._farewells.append(client)
-            await self._report(client, asyncio.Event().wait, lambda: shutdown.remaining)
+            await self._report(client, asyncio.Event().wait, lambda: self._list(shutdown.remaining))
         return {}
 
     async def _outcome(
-        self, request: Request, client: Client, attempts: Attempts, rollouts: Iterable[Rollout] = ()
+        self, request: Request, client: Client, attempts: Attempts, rollouts: Sequence[Rollout] = ()
     ) -> Answer:
-        def in_progress() -> list[Instance]:
-            current = [each.current for each in rollouts if each.current and not each.outcome.done]
-            return current + [instance for instance, each in attempts.items() if not each.done]
+        def in_progress() -> str:
+            rolling = [each for each in rollouts if not each.outcome.done]
+            current = [each.current for each in rolling if each.current]
+            names = self._list(current + [each for each in attempts if not attempts[each].done])
+            untouched = sum(each.untouched for each in rolling)
+            return f"{names}; {untouched} more to restart" if untouched else names
 
+        rolled = [i for each in rollouts for w in each.workers for i in w.instances.values()]
+        earlier = {instance.previous for instance in (*attempts, *rolled)}
         self._supervisor.settle_soon()
         if request.wait:
             awaited = [*attempts.values(), *(rollout.outcome for rollout in rollouts)]
             await self._report(client, lambda: settled(awaited), in_progress)
         await self._supervisor.caught_up()
-        results = [self._result(instance, each.problem) for instance, each in attempts.items()]
+        problems = {instance: attempt.problem for instance, attempt in attempts.items()}
         halts = []
         for rollout in rollouts:
-            results += [self._result(instance, None) for instance in rollout.restarted]
+            problems |= dict.fromkeys(filter(None, [*rollout.restarted, rollout.current]))
             if rollout.failed:
-                results.append(self._result(*rollout.failed))
+                problems.update([rollout.failed])
             if problem := rollout.outcome.problem:
                 halts.append(f"{problem}; {text.counted(rollout.untouched, 'instance')} untouched")
+        results = [
+            self._result(
+                instance, problem, None if instance.previous in earlier else instance.previous
+            )
+            for instance, problem in problems.items()
+        ]
         return {"results": results, "halted": halts}
 
     async def _report(
-        self, client: Client, wait: Callable[[], Any], in_progress: Callable[[], Iterable[Instance]]
+        self, client: Client, wait: Callable[[], Any], in_progress: Callable[[], str]
     ) -> None:
+        """The steady progress also tells the client that we are not frozen."""
         waiting = asyncio.ensure_future(wait())
         try:
             while not (await asyncio.wait([waiting], timeout=_PROGRESS_INTERVAL))[0]:
-                if names := text.listed(map(self._doing, in_progress()), 4):
-                    await client.send({"progress": f"waiting for {names}"})
+                await client.send({"progress": f"waiting for {in_progress()}"})
         finally:
             waiting.cancel()
 
+    def _list(self, instances: Iterable[Instance]) -> str:
+        return text.listed(map(self._doing, instances), 4) or "the daemon"
+
     def _doing(self, instance: Instance) -> str:
         doing = status.why_not_running(self._supervisor, instance) or instance.phase.state
-        if instance.phase is Phase.DRAINING:
-            left = min(instance.due, instance.stop_by) - self._supervisor.clock.now()
-            doing = f"stopping, SIGKILL in {text.duration(round(left))}"
+        if (left := status.kill_in(instance, self._supervisor.clock.now())) is not None:
+            doing = f"stopping, SIGKILL in {text.duration(math.ceil(left))}"
         return f"{instance.name} ({doing})"
 
-    def _result(self, instance: Instance, problem: str | None) -> Answer:
-        previous, slot = instance.previous, self._supervisor.slots.get(instance.name)
-        failed_run = previous and problem and previous.summary == problem
+    def _result(self, instance: Instance, problem: str | None, ended: Run | None = None) -> Answer:
+        """`ended` is the latest run to have ended since the request came."""
+        slot, output = self._supervisor.slots.get(instance.name), None
+        if slot and ended and problem:
+            output = slot.output.tail(ended.id, _OUTPUT_WITH_A_FAILURE)
+            if problem == ended.summary:
+                problem = status.explain(slot, ended)
         return {
             "name": instance.name,
             "state": instance.phase.state,
             "pid": instance.run.pid if instance.run else None,
             "problem": problem,
-            "killed": bool(previous and previous.forced and previous.requested),
-            "output": slot.output.tail(previous.id, _OUTPUT_WITH_A_FAILURE)
-            if slot and previous and failed_run
-            else None,
+            "killed": bool(ended and ended.forced),
+            "output": output,
         }

@@ -1,14 +1,15 @@
 """The control socket. One request a connection, and one JSON object a line each way.
 
-The daemon greets with its config file. It answers with any number of `progress` and `item` lines,
-and then one last line: the result, or an `error` with its `exit_code`.
+The daemon greets with its config file. It answers with any number of `progress`, `item` and
+`skipped` lines, and then one last line: the result, or an `error` with its `exit_code`.
 """
 
 import asyncio
 import contextlib
 import os
 import socket
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from time import monotonic
 from typing import Annotated, Any
 
 import msgspec
@@ -21,17 +22,21 @@ from supervisord_lite.daemon.supervisor import Supervisor
 from supervisord_lite.errors import UsageError, UserError
 
 MAX_REQUEST_SIZE = 1 << 20
+MAX_GLOBS = 100
 MAX_CLIENTS = 128
-_REQUEST_TIME = 10.0
+# Followers stay for good, so they must leave room for commands.
+MAX_FOLLOWERS = 64
+REQUEST_TIME = 10.0
 # A follower that is this far behind misses items until it has caught up.
-_MOST_UNSENT = 1 << 20
+MOST_UNSENT = 1 << 20
+_TIME_SLICE = 0.005
 
 Answer = dict[str, Any]
 
 
 class Request(msgspec.Struct, forbid_unknown_fields=True):
     command: str
-    targets: list[Annotated[str, Meta(max_length=200)]] = []
+    targets: Annotated[list[Annotated[str, Meta(max_length=200)]], Meta(max_length=10_000)] = []
     wait: bool = True
     rolling: bool = False
     dry_run: bool = False
@@ -44,36 +49,93 @@ class Request(msgspec.Struct, forbid_unknown_fields=True):
 class Client:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
+        self.request: Request | None = None
         self._skipped = 0
+        self._catching_up: asyncio.Task[None] | None = None
+        # What is offered during a replay waits here for its turn.
+        self._held: bytearray | None = None
+        self._replayed = asyncio.Event()
 
     @property
-    def is_behind(self) -> bool:
-        return self._writer.transport.get_write_buffer_size() > _MOST_UNSENT
+    def unsent(self) -> int:
+        return self._writer.transport.get_write_buffer_size() + len(self._held or b"")
+
+    async def read_request(self) -> Request:
+        try:
+            line = await asyncio.wait_for(self._reader.readline(), REQUEST_TIME)
+        except ValueError:
+            raise UsageError(f"request is larger than {text.size(MAX_REQUEST_SIZE)}") from None
+        except asyncio.TimeoutError:
+            raise UsageError(f"no request within {text.duration(REQUEST_TIME)}") from None
+        self.request = request = parse_request(line)
+        # Each is matched against every instance, on the loop.
+        if sum(any(wildcard in each for wildcard in "*?[") for each in request.targets) > MAX_GLOBS:
+            raise UsageError(f"at most {MAX_GLOBS} targets may be globs")
+        return request
 
     def write(self, line: Answer) -> None:
-        if self._writer.is_closing():
-            raise ConnectionResetError
-        self._writer.write(to_json(line) + b"\n")
+        self._write(to_json(line) + b"\n")
 
     async def send(self, line: Answer) -> None:
         self.write(line)
         await self._writer.drain()
 
+    async def replay(self, items: Iterable[Answer]) -> None:
+        """Sends them at the client's pace, ahead of anything that is offered meanwhile."""
+        self._held, since = bytearray(), monotonic()
+        for item in items:
+            await self.send({"item": item})
+            if monotonic() > since + _TIME_SLICE:  # a fast reader never makes `send` wait
+                await asyncio.sleep(0)
+                since = monotonic()
+        held, self._held = self._held, None
+        self._write(bytes(held))
+        self._replayed.set()
+
     def offer(self, item: Callable[[], Answer]) -> None:
         """Never waits: a follower that is behind costs nothing, and is told what it missed."""
-        if self._writer.is_closing() or self.is_behind:
-            self._skipped += 1
+        if self._writer.is_closing():
             return
-        if self._skipped:
-            self._skipped = 0
-            self.write({"progress": "skipped ahead, as this client could not keep up"})
-        with contextlib.suppress(ConnectionError):
-            self.write({"item": item()})
+        if self._skipped or self.unsent > MOST_UNSENT:
+            if not self._skipped:
+                self._catching_up = asyncio.ensure_future(self._report_gap())
+            self._skipped += 1
+        else:
+            self._queue({"item": item()})
 
     async def hang_up(self) -> None:
         """Returns when the client has."""
         while await self._reader.read(4096):
             pass
+
+    async def close(self) -> None:
+        """Returns once the client has taken what was written, or has gone."""
+        self._writer.close()
+        await self._writer.wait_closed()
+
+    def drop(self) -> None:
+        if self._catching_up:
+            self._catching_up.cancel()
+        if self.unsent or not self._writer.is_closing():
+            self._writer.transport.abort()
+
+    async def _report_gap(self) -> None:
+        with contextlib.suppress(OSError):
+            await self._replayed.wait()
+            await self._writer.drain()
+            self._queue({"skipped": self._skipped})
+            self._skipped = 0
+
+    def _queue(self, line: Answer) -> None:
+        if self._held is None:
+            self.write(line)
+        else:
+            self._held += to_json(line) + b"\n"
+
+    def _write(self, data: bytes) -> None:
+        if self._writer.is_closing():
+            raise ConnectionResetError
+        self._writer.write(data)
 
 
 Handler = Callable[[Request, Client], Awaitable[Answer]]
@@ -90,7 +152,7 @@ class ControlServer:
     def __init__(self, supervisor: Supervisor, handlers: Mapping[str, Handler]) -> None:
         self._supervisor, self._handlers = supervisor, handlers
         self._server: asyncio.AbstractServer | None = None
-        self._clients: set[asyncio.StreamWriter] = set()
+        self._clients: dict[Client, None] = {}  # oldest first
 
     async def listen_on(self, bound: socket.socket) -> None:
         if self._server:
@@ -101,32 +163,42 @@ class ControlServer:
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         client = Client(reader, writer)
-        self._clients.add(writer)
         try:
             config = self._supervisor.config.path
             client.write({"config": config, "pid": os.getpid(), "version": __version__})
-            await client.send(await self._answer(reader, client))
-        except (ConnectionError, asyncio.TimeoutError):
+            client.write(await self._answer(client))
+            await client.close()
+        except OSError:  # it has gone
             pass
         finally:
-            self._clients.discard(writer)
-            writer.close()
+            self._clients.pop(client, None)
+            client.drop()
 
-    async def _answer(self, reader: asyncio.StreamReader, client: Client) -> Answer:
+    def _admit(self, client: Client) -> None:
+        """A client that neither asks nor reads gives way, so it cannot lock an operator out."""
+        if len(self._clients) >= MAX_CLIENTS:
+            idle = [each for each in self._clients if not each.request or each.unsent]
+            if not idle:
+                raise UserError(f"{MAX_CLIENTS} clients are connected already")
+            del self._clients[idle[0]]
+            idle[0].drop()
+        self._clients[client] = None
+
+    def _count_followers(self) -> int:
+        return sum(bool(each.request and each.request.follow) for each in self._clients)
+
+    async def _answer(self, client: Client) -> Answer:
         try:
-            try:
-                line = await asyncio.wait_for(reader.readline(), _REQUEST_TIME)
-            except ValueError:
-                raise UsageError(f"request is larger than {text.size(MAX_REQUEST_SIZE)}") from None
-            if len(self._clients) > MAX_CLIENTS:
-                raise UserError(f"more than {MAX_CLIENTS} clients are connected")
-            request = parse_request(line)
+            self._admit(client)
+            request = await client.read_request()
             if request.command not in self._handlers:
                 raise UsageError(f"unknown command '{request.command[:50]}'")
+            if request.follow and self._count_followers() > MAX_FOLLOWERS:
+                raise UserError(f"{MAX_FOLLOWERS} clients are following already")
             return await self._handlers[request.command](request, client)
         except UserError as error:
             return {"error": str(error), "exit_code": error.exit_code}
-        except (ConnectionError, asyncio.TimeoutError):
+        except ConnectionError:
             raise
         except OSError as error:
             return {"error": f"the daemon failed: {error.strerror}", "exit_code": 1}

@@ -3,10 +3,11 @@
 import asyncio
 import os
 import socket
+from collections.abc import Iterable
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING
 
-from supervisord_lite import text
 from supervisord_lite.config.expand import fill
 from supervisord_lite.config.spec import Probe, WorkerSpec
 from supervisord_lite.config.values import parse_address
@@ -18,37 +19,51 @@ if TYPE_CHECKING:
     from supervisord_lite.daemon.runs import ActiveRun
 
 _STARTING_INTERVAL = 0.1
+_STARTING_SLOWDOWN = 1.3
 # Probes overlap, so that neither a slow answer nor one that never comes costs a healthy run.
+# Unanswered ones are spread over the timeout, which leaves about this many in flight.
 _MOST_AT_ONCE = 4
+
+
+def prepare(specs: Iterable[WorkerSpec]) -> None:
+    """Loads what their probes need. That is too slow for the loop once it has workers to watch."""
+    if any(spec.probe and spec.probe.http for spec in specs):
+        import_module("aiohttp")
 
 
 async def keep_probing(active: "ActiveRun", probe: Probe) -> None:
     instance, loop = active.instance, asyncio.get_running_loop()
     flying: set[asyncio.Task[None]] = set()
-    pause, last = min(_STARTING_INTERVAL, probe.interval), float("-inf")
+    pause = _STARTING_INTERVAL
+
+    def is_live() -> bool:
+        return instance.run is active.run and instance.phase in LIVE
+
     try:
-        while instance.phase in LIVE:
-            starting = instance.phase is Phase.STARTING and pause < probe.interval
-            due = loop.time() >= last + probe.interval * 0.99 or (starting and not flying)
-            if due and len(flying) < _MOST_AT_ONCE:
-                last = loop.time()
-                flying.add(attempt := active.supervisor.background(_attempt(active, probe)))
-                attempt.add_done_callback(flying.discard)
-            await asyncio.sleep(
-                pause if starting else max(last + probe.interval - loop.time(), 0.01)
+        while is_live():
+            began = loop.time()
+            patience = active.run.watchdog.timeout or probe.interval * _MOST_AT_ONCE
+            flying.add(attempt := active.supervisor.background(_attempt(active, probe, patience)))
+            attempt.add_done_callback(flying.discard)
+            await asyncio.wait([attempt], timeout=max(probe.interval, patience / _MOST_AT_ONCE))
+            if not attempt.done():
+                active.probe_problem = "no answer"
+            pause = (
+                min(pause, probe.interval) if instance.phase is Phase.STARTING else probe.interval
             )
-            pause *= 1.3
+            await asyncio.sleep(began + pause - loop.time())
+            pause *= _STARTING_SLOWDOWN
     finally:
-        for attempt in flying:
-            attempt.cancel()
+        if not is_live():  # after a reload, the answers that are on their way still count
+            for attempt in flying:
+                attempt.cancel()
 
 
-async def _attempt(active: "ActiveRun", probe: Probe) -> None:
-    patience = active.run.watchdog.timeout or probe.interval * _MOST_AT_ONCE
+async def _attempt(active: "ActiveRun", probe: Probe, patience: float) -> None:
     try:
         problem = await asyncio.wait_for(_try(active, probe), patience)
-    except asyncio.TimeoutError:
-        problem = f"no answer in {text.duration(patience)}"
+    except asyncio.TimeoutError:  # later attempts have had their say since
+        return
     except UserError as error:
         problem = str(error)
     except OSError as error:
@@ -104,6 +119,10 @@ async def _get(url: str) -> str | None:
     try:
         async with aiohttp.request("GET", url, allow_redirects=False) as response:
             return None if response.status < 400 else f"HTTP status {response.status}"
+    except aiohttp.ClientSSLError:
+        return "the TLS handshake failed, or the certificate is not trusted"
+    except UnicodeError:
+        return "cannot resolve the host"
     except aiohttp.ClientConnectorError as error:
         raise error.os_error from None
     except aiohttp.ClientError as error:

@@ -6,15 +6,20 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from supervisord_lite import text
 from supervisord_lite.config import load
 from supervisord_lite.config.spec import MAX_INSTANCES, SECTIONS, Config
 from supervisord_lite.config.tables import settings
+from supervisord_lite.daemon import probes
 from supervisord_lite.daemon.supervisor import Supervisor
 from supervisord_lite.errors import ConfigError, UserError
 from supervisord_lite.policy import plan
 from supervisord_lite.policy.fleet import Attempts
 from supervisord_lite.policy.rollout import Rollout
 from supervisord_lite.system import environment
+
+# A read that hangs, as on a dead network disk, must not block every later reload.
+_READ_TIME = 30.0
 
 
 class Reload(NamedTuple):
@@ -32,6 +37,7 @@ class Reloader:
 
     def begin(self) -> Attempts:
         fleet, specs = self._supervisor.fleet, self._supervisor.config.workers
+        probes.prepare(specs.values())
         attempts, _ = fleet.configure(specs, plan.plan(fleet.workers, specs, {}))
         self._supervisor.follow_config()
         return attempts
@@ -61,13 +67,29 @@ class Reloader:
         if path is None:
             raise UserError("this daemon was started without a config file")
         present = [(instance.spec.name, instance.number) for instance in fleet.instances()]
-        new, digests = await supervisor.disk.run(lambda: _read(path, present))
+        reading = supervisor.disk.run(lambda: _read(path, present))
+        try:
+            new, digests, unreadable = await asyncio.wait_for(reading, _READ_TIME)
+        except asyncio.TimeoutError:
+            raise UserError(f"{path}: not read within {text.duration(_READ_TIME)}") from None
 
-        counts = [
-            plan.count_after(fleet.workers[name], spec) if name in fleet.workers else spec.count
+        counts = {
+            name: plan.count_after(fleet.workers[name], spec)
+            if name in fleet.workers
+            else spec.count
             for name, spec in new.workers.items()
-        ]
-        if sum(counts) > MAX_INSTANCES:
+        }
+        # A broken env file must not cost a running instance. To one that is down it is no news.
+        for instance in fleet.instances():
+            error = unreadable.get((instance.spec.name, instance.number))
+            if (
+                error
+                and instance.run
+                and instance.run.pid
+                and instance.number < counts[instance.spec.name]
+            ):
+                raise error
+        if sum(counts.values()) > MAX_INSTANCES:
             raise ConfigError(f"{path}: with those scaled up, past {MAX_INSTANCES} instances")
         new, sections, needs_restart = _keep_fixed_settings(old, new)
         changes = plan.plan(fleet.workers, new.workers, digests)
@@ -82,15 +104,20 @@ class Reloader:
         return Reload(sections + described, needs_restart, attempts, rollouts)
 
 
-def _read(path: str, present: list[tuple[str, int]]) -> tuple[Config, plan.EnvDigests]:
-    """In a thread. An env file that cannot be read fails the reload, not a running instance."""
+def _read(
+    path: str, present: list[tuple[str, int]]
+) -> tuple[Config, plan.EnvDigests, dict[tuple[str, int], ConfigError]]:
+    """In a thread. Also what the present instances' env files say, or why they cannot be read."""
     config = load.load(path)
-    digests = {
-        (name, number): environment.digest(environment.from_files(config.workers[name], number))
-        for name, number in present
-        if name in config.workers and config.workers[name].env_file
-    }
-    return config, digests
+    probes.prepare(config.workers.values())
+    digests, unreadable = {}, {}
+    for name, number in present:
+        if (spec := config.workers.get(name)) and spec.env_file:
+            try:
+                digests[name, number] = environment.digest(environment.from_files(spec, number))
+            except ConfigError as error:
+                unreadable[name, number] = error
+    return config, digests, unreadable
 
 
 def _keep_fixed_settings(

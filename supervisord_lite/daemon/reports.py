@@ -1,24 +1,17 @@
 """The control commands that only report."""
 
 import asyncio
-import contextlib
-import heapq
-from collections.abc import Callable, Iterator
-from functools import partial
 
 import msgspec
 
 from supervisord_lite.daemon import reading, status
 from supervisord_lite.daemon.control import Answer, Client, Handler, Request
-from supervisord_lite.daemon.events import Event
 from supervisord_lite.daemon.examination import Examination
+from supervisord_lite.daemon.streams import Streams
 from supervisord_lite.daemon.supervisor import Supervisor
-from supervisord_lite.errors import UsageError
 from supervisord_lite.policy.instance import Instance
 from supervisord_lite.system.incident_files import choose
-from supervisord_lite.system.output import Chunk
 
-MAX_LOG_LINES = 100_000
 _STACK_TIME = 1.0
 _STACKS_AT_ONCE = 50
 
@@ -33,8 +26,7 @@ class Reports:
             "jobs-url": self._jobs_url,
             "incidents": self._incidents,
             "stack": self._stack,
-            "logs": self._logs,
-            "events": self._events,
+            **Streams(supervisor).handlers,
         }
 
     def _chosen(self, request: Request) -> list[Instance]:
@@ -92,81 +84,3 @@ class Reports:
             "stack": evidence.stack_text(),
             "processes": msgspec.to_builtins(evidence.processes),
         }
-
-    async def _logs(self, request: Request, client: Client) -> Answer:
-        if (request.count or 0) > MAX_LOG_LINES:
-            raise UsageError(f"at most {MAX_LOG_LINES} lines can be asked for")
-        slots, followers = self._supervisor.slots, self._supervisor.outputs.followers
-        outputs = [slots[each.name].output for each in self._chosen(request) if each.name in slots]
-        newest_first = heapq.merge(
-            *(
-                _labelled(output.name, reversed(output.recent))
-                for output in outputs
-                if output.recent
-            ),
-            key=lambda each: -each[1].time,
-        )
-        # Written before the first await, so that no line falls between these and those followed.
-        for name, chunk in reversed(list(_last_lines(newest_first, request.count or 0))):
-            client.write({"item": _log_item(name, chunk)})
-        if request.follow:
-            is_wanted = self._matcher(request)
-
-            def follow(name: str, chunk: Chunk) -> None:
-                if is_wanted(name):
-                    client.offer(partial(_log_item, name, chunk))
-
-            followers.append(follow)
-            try:
-                await client.hang_up()
-            finally:
-                followers.remove(follow)
-        return {}
-
-    async def _events(self, request: Request, client: Client) -> Answer:
-        bus = self._supervisor.bus
-        for event in list(bus.recent)[::-1][: request.count][::-1]:
-            client.write({"item": event})
-        if request.follow:
-
-            def follow(event: Event) -> None:
-                client.offer(lambda: event)
-
-            bus.subscribers.append(follow)
-            try:
-                await client.hang_up()
-            finally:
-                bus.subscribers.remove(follow)
-        return {}
-
-    def _matcher(self, request: Request) -> Callable[[str], bool]:
-        """Also for instances that a scale or a reload adds later."""
-        verdicts: dict[str, bool] = {}
-
-        def is_wanted(name: str) -> bool:
-            if name not in verdicts:
-                everyone = (instance.name for instance in self._supervisor.fleet.instances())
-                verdicts.update(dict.fromkeys([*everyone, name], False))
-                for target in request.targets or ["all"]:
-                    with contextlib.suppress(UsageError):  # a reload has removed it
-                        verdicts.update(dict.fromkeys(self._instances_named(target), True))
-            return verdicts[name]
-
-        return is_wanted
-
-
-def _labelled(name: str, chunks: Iterator[Chunk]) -> Iterator[tuple[str, Chunk]]:
-    return ((name, chunk) for chunk in chunks)
-
-
-def _last_lines(chunks: Iterator[tuple[str, Chunk]], count: int) -> Iterator[tuple[str, Chunk]]:
-    for name, chunk in chunks:
-        if count <= 0:
-            return
-        lines = chunk.lines.split(b"\n")[-count - 1 :]
-        count -= len(lines) - 1
-        yield name, chunk._replace(lines=b"\n".join(lines))
-
-
-def _log_item(name: str, chunk: Chunk) -> Answer:
-    return {"instance": name, "time": chunk.time, "lines": chunk.lines.decode(errors="replace")}

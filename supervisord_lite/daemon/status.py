@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
+from supervisord_lite.daemon.slots import Slot
 from supervisord_lite.daemon.supervisor import Supervisor
 from supervisord_lite.policy.instance import Instance
 from supervisord_lite.policy.machine import LIVE, Phase
+from supervisord_lite.policy.run import Run
 
 
 def rows(supervisor: Supervisor, instances: Iterable[Instance]) -> list[dict[str, Any]]:
@@ -39,9 +41,17 @@ def _row(supervisor: Supervisor, instance: Instance, now: float) -> dict[str, An
         "status": run.status if run else None,
         "why": None if phase is Phase.RUNNING else why_not_running(supervisor, instance),
         "retry_in": max(instance.due - now, 0) if phase is Phase.BACKOFF else None,
+        "kill_in": kill_in(instance, now),
+        "probe_problem": slot.active.probe_problem if slot and slot.active else None,
+        "outdated": instance.upgrade is not None and instance.wanted,
         "dropped_lines": slot.output.dropped if slot else 0,
         "incident": slot.incident if slot else None,
     }
+
+
+def kill_in(instance: Instance, now: float) -> float | None:
+    draining = instance.phase is Phase.DRAINING
+    return max(min(instance.due, instance.stop_by) - now, 0) if draining else None
 
 
 def why_not_running(supervisor: Supervisor, instance: Instance) -> str | None:
@@ -55,11 +65,17 @@ def why_not_running(supervisor: Supervisor, instance: Instance) -> str | None:
         return f"probe: {slot.active.probe_problem}"
     if run:
         return run.summary if run.reason else None
-    if previous and phase is not Phase.STOPPED:
-        own = slot and slot.incident and slot.incident["id"].startswith(previous.id)
-        seen: str = slot.incident["reading"] if slot and slot.incident and own else previous.summary
-        return seen if seen.startswith(previous.summary) else f"{previous.summary}: {seen}"
+    if previous and slot and phase is not Phase.STOPPED:
+        return explain(slot, previous)
     return None
+
+
+def explain(slot: Slot, ended: Run) -> str:
+    """How a run ended, with the reading of its incident if it has one."""
+    if not (slot.incident and slot.incident["id"].startswith(ended.id)):
+        return ended.summary
+    seen: str = slot.incident["reading"]
+    return seen if seen.startswith(ended.summary) else f"{ended.summary}: {seen}"
 
 
 def _since(time: float | None, now: float) -> float | None:

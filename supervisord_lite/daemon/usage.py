@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from supervisord_lite.system.facts import Usage
 
 _MEMORY_INTERVAL = 1.0
+_LONGEST_MEMORY_INTERVAL = 30.0
 # With thousands of processes, sweeps grow apart rather than take more of a core than this.
 _MOST_OF_A_CORE = 0.1
 _REUSED_FOR = 0.5
@@ -52,7 +53,8 @@ class Meter:
                 for active, usage in (await self._sweep(limited)).items():
                     supervisor.fleet.measured(active.instance, active.run, usage.memory)
                 supervisor.settle_soon()
-            await asyncio.sleep(max(_MEMORY_INTERVAL, (monotonic() - began) / _MOST_OF_A_CORE))
+            rest = (monotonic() - began) / _MOST_OF_A_CORE
+            await asyncio.sleep(min(max(rest, _MEMORY_INTERVAL), _LONGEST_MEMORY_INTERVAL))
 
     def _sweep(self, runs: list[ActiveRun]) -> "asyncio.Future[dict[ActiveRun, Usage]]":
         roots = self._supervisor.trees.roots([active.tree for active in runs])
