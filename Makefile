@@ -22,6 +22,7 @@ lint: $(VENV)/.has-dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.has-dev $(VENV)/.has-bench
+	-test -d $(VENV)/node_modules/pm2 || npm install --prefix $(VENV) --no-save --no-package-lock pm2
 	$(BIN)/python -m benchmarks $(ARGS)
 
 chaos: $(VENV)/.has-dev

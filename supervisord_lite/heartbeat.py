@@ -321,7 +321,7 @@ def _suspended() -> Iterator[tuple[object, str, list[FrameType]]]:
             found = _instances(tasks.Task)
         for each in found:
             if each is not None and not each.done():
-                yield each, each.get_name(), _awaited(each.get_coro())
+                yield each, each.get_name(), _await_chain(each)
     if "gevent" in sys.modules:
         for each in _instances(sys.modules["greenlet"].greenlet):
             if frame := each.gr_frame:
@@ -338,6 +338,23 @@ def _callers(frame: FrameType | None) -> list[FrameType]:
         frames.append(frame)
         frame = frame.f_back
     return frames[::-1]
+
+
+def _await_chain(waiter: Any) -> list[FrameType]:
+    """Goes on into the task that a task waits for, as under gather() or wait_for()."""
+    frames: list[FrameType] = []
+    while hasattr(waiter, "get_coro") and len(frames) < _FRAME_LIMIT:
+        if not (own := _awaited(waiter.get_coro())):
+            break
+        frames += own
+        future = getattr(waiter, "_fut_waiter", None)
+        awaited = [future, *getattr(future, "_children", ())]
+        if own[-1].f_globals.get("__name__") in ("asyncio.tasks", "asyncio.taskgroups"):
+            names = own[-1].f_locals
+            awaited += [names.get("fut"), *names.get("fs", ())]
+            awaited += getattr(names.get("self"), "_tasks", ())
+        waiter = next((w for w in awaited if hasattr(w, "get_coro") and not w.done()), None)
+    return frames
 
 
 def _awaited(awaitable: Any) -> list[FrameType]:

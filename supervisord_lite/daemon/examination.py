@@ -92,7 +92,8 @@ class Examination:
                 self.evidence.processes = await self._supervisor.examiners.run(collect)
 
     async def _ask(self, reporter: Reporter, until: float, doomed: bool) -> None:
-        if sections := stacks.parse(await reporter.stacks(until, doomed=doomed)):
+        report = await reporter.stacks(until, doomed=doomed)
+        if sections := stacks.parse(report, reporter.threads):
             self.evidence.stacks[reporter.pid] = sections
 
     async def _spy_on_unequipped(self) -> None:

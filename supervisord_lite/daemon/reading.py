@@ -17,6 +17,7 @@ _LIBRARY = re.compile(
     r"/lib(64)?/python3|-packages/|/node_modules/|^node:|^<frozen |supervisord_lite/"
 )
 _RUNTIME = re.compile(r"/lib(64)?/python3[.\d]*/(?!.*-packages/)|^node:|^<frozen ")
+_PARKED = re.compile(r"/(threading|queue|futures/thread|worker/signals)\.py$")
 _HALTED = {"stopped": "stopped by a signal", "tracing-stop": "stopped by a debugger"}
 
 
@@ -87,12 +88,12 @@ def _section(sections: list[Section], process: "ProcessFacts | None") -> Section
     tasks = [section for section in sections if not section.is_thread and section.frames]
     if not threads:
         return None
-    thread = next((each for each in threads if stacks.WORK_LOOP in each.title), threads[0])
+    thread = max(
+        threads,
+        key=lambda each: (stacks.WORK_LOOP in each.title, not _PARKED.search(each.frames[-1].file)),
+    )
     if process and _is_spinning(process):
-        # With no thread ids, as from faulthandler: the one that is not parked in the library.
-        own_code = (each for each in threads if not _RUNTIME.search(each.frames[-1].file))
-        busiest = (each for each in threads if each.tid == process.busiest_thread)
-        return next(busiest, None) or next(own_code, thread)
+        return next((each for each in threads if each.tid == process.busiest_thread), thread)
     if tasks and _is_idle_loop(thread):
         return max(tasks, key=lambda task: (stacks.WORK_LOOP in task.title, _depth(task)))
     return thread

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 _FRAME = re.compile(r'  File "(.*)", line (\d{1,9}|\?+|None),? in (.*)')
@@ -30,7 +31,8 @@ class Section(NamedTuple):
         return int(found[1]) if (found := _THREAD_ID.search(self.title)) else None
 
 
-def parse(report: str) -> list[Section]:
+def parse(report: str, tids: Sequence[int] = ()) -> list[Section]:
+    """`tids` are the process's threads, oldest first, as faulthandler names none."""
     gentle: list[Section] = []
     forced: list[Section] = []
     section = None
@@ -44,6 +46,11 @@ def parse(report: str) -> list[Section]:
             gentle.append(section := Section(line[:-1], []))
     # faulthandler puts the newest thread and the innermost call first.
     turned = [Section(title, frames[::-1]) for title, frames in reversed(forced)]
+    if len(turned) == len(tids):  # else some are not Python's, and the order says nothing
+        turned = [
+            each._replace(title=f"Thread {'MainThread ' * (tid == tids[0])}(tid {tid})")
+            for each, tid in zip(turned, tids, strict=True)
+        ]
     return gentle or [each for each in turned if not _is_reporter(each)]
 
 

@@ -81,8 +81,10 @@ def load(state_dir: int, filed: Filed) -> Incident | None:
     try:
         path = f"{_FOLDER}/{filed.instance}/{filed.name}"
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK, dir_fd=state_dir), "rb") as file:
-            incident: Incident = json.load(file)
+            incident = json.load(file)
     except (FileNotFoundError, ValueError):
+        return None
+    if not isinstance(incident, dict) or "format" not in incident:
         return None
     if incident["format"] > FORMAT:
         raise UserError(f"incident {filed.id} was written by a newer version; upgrade to read it")

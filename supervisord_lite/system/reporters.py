@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import signal
 import socket
 from collections.abc import Callable
@@ -18,8 +17,6 @@ _DUMP_QUIET_TIME = 0.003
 
 
 class Reporter:
-    __slots__ = ("_answer", "_asked_at", "_dump", "_heard", "_line", "_on_close", "_text", "pid")
-
     def __init__(
         self,
         line: socket.socket,
@@ -29,6 +26,7 @@ class Reporter:
     ) -> None:
         """`dump` is the thread and the signal that make faulthandler write to `line`."""
         self._line, self.pid, self._dump, self._on_close = line, pid, dump, on_close
+        self.threads: list[int] = []  # as they were at a forced dump
         self._text = b""
         self._answer = ""
         self._asked_at: float | None = None
@@ -71,8 +69,9 @@ class Reporter:
     async def _force_dump(self, thread: int, number: int, until: float) -> None:
         if signal.SIGRTMIN <= number <= signal.SIGRTMAX and self._line.fileno() >= 0:
             # kill() prefers the thread that it names, so the stuck one's system call goes on.
-            own = thread > 1 and os.path.exists(f"/proc/{self.pid}/task/{thread}")
-            procfs.send(thread if own else self.pid, number)
+            with contextlib.suppress(OSError):
+                self.threads = procfs.entries(f"/proc/{self.pid}/task")
+            procfs.send(thread if thread in self.threads else self.pid, number)
             while await self._hear(until):
                 while await self._hear(min(until, monotonic() + _DUMP_QUIET_TIME)):
                     pass
