@@ -44,7 +44,8 @@ def is_coloured() -> bool:
 
 
 def paint(shown: str, colour: str | None = None, *, bold: bool = False) -> str:
-    return click.style(shown, fg=colour, bold=bold or None) if is_coloured() else shown
+    styled = (colour or bold) and is_coloured()
+    return click.style(shown, fg=colour, bold=bold or None) if styled else shown
 
 
 def ago(epoch: float) -> str:

@@ -94,5 +94,5 @@ def detail(row: Row) -> str:
     if row["dropped_lines"]:
         parts.append(f"{text.counted(row['dropped_lines'], 'line')} of output dropped")
     if (incident := row["incident"]) and not row["why"]:
-        parts.append(f"last incident {render.ago(incident['time'])}: {incident['reason']}")
+        parts.append(f"{incident['reason']} {render.ago(incident['time'])}: {incident['reading']}")
     return "; ".join(filter(None, parts))

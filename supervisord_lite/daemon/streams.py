@@ -1,6 +1,5 @@
 """The control commands that replay what is recent and may then follow: `logs` and `events`."""
 
-import contextlib
 import heapq
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -11,6 +10,7 @@ from supervisord_lite.daemon.control import Answer, Client, Handler, Request
 from supervisord_lite.daemon.events import Event
 from supervisord_lite.daemon.supervisor import Supervisor
 from supervisord_lite.errors import UsageError
+from supervisord_lite.policy.instance import Instance
 from supervisord_lite.system.output import RECENT_SIZE, Chunk, InstanceOutput
 
 T = TypeVar("T")
@@ -56,13 +56,18 @@ class Streams:
         fleet = self._supervisor.fleet
         verdicts: dict[str, bool] = {}
 
+        def select(targets: list[str]) -> list[Instance]:
+            try:
+                return fleet.select(targets)
+            except UsageError:  # a reload has removed one of them
+                half = len(targets) // 2
+                return select(targets[:half]) + select(targets[half:]) if half else []
+
         def is_wanted(name: str) -> bool:
             if name not in verdicts:
                 everyone = [instance.name for instance in fleet.instances()]
                 verdicts.update(dict.fromkeys([*everyone, name], False))
-                for target in targets:
-                    with contextlib.suppress(UsageError):  # a reload has removed it
-                        verdicts.update((each.name, True) for each in fleet.select([target]))
+                verdicts.update((each.name, True) for each in select(targets))
             return verdicts[name]
 
         return is_wanted

@@ -1,0 +1,128 @@
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.fleet.support import pids, shell, sleeper, start_all, until
+from tests.harness import alive, free_port, wait_for
+
+# Probes this close together may all be late on a loaded machine, so the timeout is set apart.
+WATCHED = {"heartbeat_timeout": 3, "restart": "never"}
+
+
+class Health(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests += 1
+        if self.server.status is None:
+            self.rfile.read()  # until the prober gives up
+        else:
+            self.send_response(self.server.status)
+            self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def site():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Health) as server:
+        server.status, server.requests = 200, 0
+        server.probe = {"http": f"http://127.0.0.1:{server.server_port}/", "interval": 0.2}
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_each_kind_of_probe_decides_readiness_and_feeds_the_watchdog(box, site):
+    site.status, port = 503, free_port()
+    check = ["sh", "-c", "[ -e $FLAG-${SV_INSTANCE} ] || { echo no flag; exit 4; }"]
+    workers = {
+        "http": sleeper(probe=site.probe),
+        "tcp": sleeper(probe={"tcp": f"127.0.0.1:{port}", "interval": 0.2}),
+        "exec": sleeper(probe={"exec": check, "interval": 0.2}, environment={"FLAG": "well"}),
+    }
+    problems = {
+        "http:0": "HTTP status 503",
+        "tcp:0": "Connection refused",
+        "exec:0": "exit code 4: no flag",
+    }
+    box.start(workers, defaults=WATCHED)
+    for name, problem in problems.items():
+        box.wait_state(name, "starting", why=f"probe: {problem}")
+
+    site.status, flag = 200, box.write("well-0", "")
+    with socket.create_server(("127.0.0.1", port), backlog=1000):
+        for name in problems:
+            box.wait_event("ready", instance=name)
+        then = max(row["uptime"] for row in box.status().values())
+        for name in problems:
+            box.wait_status(name, lambda row: row["uptime"] > then + 3.2)
+    site.status = 503
+    flag.unlink()
+    for name, problem in problems.items():
+        assert problem in box.wait_event("incident", instance=name, reason="stall")["problem"]
+
+
+def test_hanging_probes_block_nothing_and_end_in_a_stall(box, site):
+    hang = ["sh", "-c", "[ ! -e hang ] || { echo $$ >> hung; exec sleep 600; }"]
+    workers = {
+        "http": sleeper(probe=site.probe, **WATCHED),
+        "exec": sleeper(probe={"exec": hang, "interval": 0.2}, **WATCHED),
+        "other": sleeper(),
+    }
+    start_all(box, workers)
+    site.status = None
+    box.write("hang", "")
+    wait_for(lambda: box.lines("hung"))
+    box.svctl("restart", "other")
+    for name in ("http:0", "exec:0"):
+        assert "no answer" in box.wait_event("incident", instance=name, reason="stall")["problem"]
+    assert len(box.lines("hung")) <= 6
+    wait_for(lambda: not any(alive(int(pid)) for pid in box.lines("hung")))
+
+
+def test_probes_that_are_never_answered_do_not_keep_out_the_next(box, site):
+    before = start_all(box, {"web": sleeper(probe=site.probe, heartbeat_timeout=8)})
+    site.status, asked = None, site.requests
+    box.wait_status("web:0", lambda row: row["heartbeat_age"] > 1.5)
+    assert site.requests > asked
+    site.status = 200
+    assert box.wait_status("web:0", lambda row: row["heartbeat_age"] < 1)["pid"] == before["web:0"]
+
+
+def test_a_slow_answer_counts_across_a_reload(box):
+    # Only the first probe can ever succeed.
+    slow = ["sh", "-c", f"mkdir asked && {until('answer')}"]
+    box.start({"web": sleeper(probe={"exec": slow, "interval": 20})})
+    wait_for((box / "asked").exists)
+    box.request("reload")
+    box.write("answer", "")
+    box.wait_state("web:0")
+
+
+def test_max_memory_counts_the_whole_tree_and_recycles_gracefully(box):
+    hog = box.python("import time; kept = b'x' * (60 << 20); time.sleep(600)")
+    script = f"""trap 'echo drained >> diary; exit' TERM; tell READY=1
+        if mkdir once; then {" ".join(hog)} & fi; idle"""
+    before = start_all(
+        box, {"leaky": shell(script, max_memory="50MB"), "lean": sleeper(max_memory="50MB")}
+    )
+    assert box.wait_incident()["reason"] == "memory"
+    box.wait_state("leaky:0", restarts=1)
+    assert box.lines("diary") == ["drained"]
+    assert pids(box)["lean:0"] == before["lean:0"]
+
+
+def test_max_lifetime_recycles_one_instance_at_a_time(box):
+    script = "trap 'sleep 0.1; exit 0' TERM; tell READY=1; idle"
+    start_all(box, {"web": shell(script, count=3, max_lifetime=1)})
+    wait_for(lambda: len({event["instance"] for event in box.events("recycling")}) == 3)
+    down = set()
+    for event in box.events():
+        if event["event"] == "stopping":
+            assert not down
+            down.add(event["instance"])
+        elif event["event"] == "ready":
+            down.discard(event["instance"])
+    assert not box.events("incident")
