@@ -101,12 +101,12 @@ class Sandbox:
         self.wait_until_up()
         return started
 
-    def launch(self, *arguments, wrapper=(), **popen):
+    def launch(self, *arguments, wrapper=(), bin_folder=BIN, **popen):
         """Starts a daemon. Its events go to daemon.log as JSON, and its stdout to daemon.out."""
         arguments = arguments or ("-c", self.config, "--log-format", "json")
         with open(self / "daemon.out", "ab") as out, open(self / "daemon.log", "ab") as log:
             options = {"stdout": out, "stderr": log, "env": self.env, "cwd": self.folder, **popen}
-            command = [*wrapper, BIN / "supervisord-lite", *arguments]
+            command = [*wrapper, bin_folder / "supervisord-lite", *arguments]
             self.daemons.append(subprocess.Popen(command, start_new_session=True, **options))
         return self.daemon
 
