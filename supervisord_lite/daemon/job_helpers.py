@@ -1,0 +1,175 @@
+"""The processes that touch the jobs database for the daemon, which never does so itself."""
+
+import asyncio
+import json
+import random
+import sys
+from time import monotonic
+from typing import Any
+
+import msgspec
+
+from supervisord_lite import jitter, text
+from supervisord_lite.config.spec import Config
+from supervisord_lite.daemon.events import Event
+from supervisord_lite.daemon.services import complaint
+from supervisord_lite.daemon.supervisor import Supervisor
+from supervisord_lite.errors import UserError
+from supervisord_lite.system import environment
+from supervisord_lite.system.commands import Finished
+from supervisord_lite.system.spawn import Launch, identity_of
+
+# Workers wait for the database by themselves, so their start is not held up for longer.
+_HEAD_START = 3.0
+_GRANT_TIME = 120.0
+_STALE_AFTER = 60.0
+_HUNG_AFTER = 300.0
+
+
+def _helper(config: Config, module: str, *arguments: str) -> Launch:
+    assert config.jobs.url
+    command = [sys.executable, "-m", f"supervisord_lite.jobs.{module}", *arguments]
+    # `-m` imports from the working directory, so it must be one that workers cannot write to.
+    return Launch(command, "/", {**environment.INHERITED, "SV_JOBS_URL": config.jobs.url})
+
+
+class Grants:
+    """Lets the workers that have a `user` into a SQLite file in a folder of root's."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._one_at_a_time = asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def start(self) -> None:
+        self._begin()
+        await asyncio.wait(self._tasks, timeout=_HEAD_START)
+
+    def on_event(self, event: Event) -> None:
+        if event["event"] == "reloaded":
+            self._begin()
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _begin(self) -> None:
+        self._tasks.add(task := self._supervisor.background(self._grant()))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _grant(self) -> None:
+        supervisor = self._supervisor
+        try:
+            async with self._one_at_a_time:
+                done = await asyncio.wait_for(supervisor.commands.run(self._launch), _GRANT_TIME)
+            problem = complaint(done) if done.returncode else None
+        except asyncio.TimeoutError:
+            problem = f"not done after {text.duration(_GRANT_TIME)}"
+        except (UserError, OSError) as error:
+            problem = str(error)
+        if problem:
+            supervisor.bus.publish("jobs-grant-failed", "warning", problem=problem)
+
+    def _launch(self) -> Launch:
+        """In a thread, as looking up a user may ask a server."""
+        config, accounts = self._supervisor.config, set()
+        for spec in config.workers.values():
+            if spec.user and spec.environment.get("SV_JOBS_URL") in (None, config.jobs.url):
+                try:
+                    identity, _ = identity_of(spec)
+                except UserError:  # its spawn fails with that reason; the others need their grant
+                    continue
+                assert identity
+                accounts.add(f"{identity.uid}:{identity.gid}")
+        return _helper(config, "grant", *sorted(accounts))
+
+
+class _Report(msgspec.Struct):
+    queues: dict[str, dict[str, int]] = {}
+    new_dead: list[dict[str, Any]] = []
+    error: str | None = None
+
+
+class QueueMonitor:
+    """Keeps the queues' depths, and publishes a `dead-letter` event for each new one."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._depths: dict[str, dict[str, int]] | None = None
+        self._heard_at = 0.0
+        self._unfinished = bytearray()
+        self._last_words = ""
+        self._problem: str | None = None
+
+    @property
+    def depths(self) -> dict[str, dict[str, int]] | None:
+        """By queue and state. None while the database cannot be read."""
+        return self._depths if monotonic() < self._heard_at + _STALE_AFTER else None
+
+    async def start(self) -> None:
+        self._task = self._supervisor.background(self._keep_running())
+
+    def on_event(self, event: Event) -> None:
+        """Its URL never changes."""
+
+    async def close(self) -> None:
+        self._task.cancel()
+        await asyncio.wait([self._task])
+
+    async def _keep_running(self) -> None:
+        failures = 0
+        while True:
+            began = monotonic()
+            self._fail(f"the queue monitor ended: {await self._run_once()}")
+            failures = 0 if monotonic() - began > _STALE_AFTER else failures + 1
+            await asyncio.sleep(
+                jitter.backoff(failures, random.random(), initial=0.25, factor=2, cap=60)
+            )
+
+    async def _run_once(self) -> str:
+        self._unfinished.clear()
+        self._heard_at, self._last_words = monotonic(), ""
+        launch = _helper(self._supervisor.config, "monitor")
+        running = asyncio.ensure_future(
+            self._supervisor.commands.stream(lambda: launch, self._read)
+        )
+        try:
+            while (patience := self._heard_at + _HUNG_AFTER - monotonic()) > 0:
+                if (await asyncio.wait([running], timeout=patience))[0]:
+                    return complaint(Finished(running.result(), self._last_words))
+            return f"silent for {text.duration(_HUNG_AFTER)}"
+        except (UserError, OSError) as error:
+            return str(error)
+        finally:
+            running.cancel()
+            await asyncio.wait([running])
+
+    def _read(self, data: bytes) -> None:
+        self._unfinished += data
+        *lines, self._unfinished = self._unfinished.split(b"\n")
+        for line in lines:
+            try:
+                report = msgspec.convert(json.loads(line), _Report)
+            except (ValueError, msgspec.ValidationError):  # its stderr comes the same way
+                self._last_words = line.decode(errors="replace")
+            else:
+                self._take(report)
+
+    def _take(self, report: _Report) -> None:
+        self._heard_at, bus = monotonic(), self._supervisor.bus
+        if report.error:
+            self._fail(report.error)
+            return
+        if self._problem:
+            bus.publish("jobs-readable")
+        self._depths, self._problem = report.queues, None
+        for job in report.new_dead:
+            bus.publish(
+                "dead-letter", "error", queue=job["queue"], job=job["id"], problem=job["error"]
+            )
+
+    def _fail(self, problem: str) -> None:
+        if problem != self._problem:
+            self._supervisor.bus.publish("jobs-unreadable", "warning", problem=problem)
+        self._depths, self._problem = None, problem

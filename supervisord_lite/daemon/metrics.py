@@ -1,0 +1,191 @@
+"""The Prometheus metrics. The loop counts and copies; a thread builds and renders."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from prometheus_client import Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from supervisord_lite import __version__
+from supervisord_lite.daemon.events import Event
+from supervisord_lite.daemon.supervisor import Supervisor
+from supervisord_lite.policy.machine import Phase
+from supervisord_lite.policy.run import Reason
+
+if TYPE_CHECKING:
+    from supervisord_lite.system.facts import Usage
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+_PREFIX = "supervisord_lite"
+_LAG_INTERVAL = 0.25
+_LAG_BUCKETS = (0.005, 0.025, 0.1, 0.25, 1, 5)
+# A scrape goes without CPU and memory rather than wait longer for /proc.
+_USAGE_TIME = 4.0
+_STATES = tuple(dict.fromkeys(phase.state for phase in Phase))
+_INCIDENT_REASONS = tuple(reason.value for reason in Reason)
+_ENDINGS = (*(r for r in _INCIDENT_REASONS if r != "permanent"), "exit", "requested")
+
+# By queue and state. None while the database cannot be read.
+Depths = dict[str, dict[str, int]] | None
+Samples = Iterable[tuple[tuple[str, ...], float | None]]
+
+
+class Metrics:
+    def __init__(self, supervisor: Supervisor, depths: Callable[[], Depths]) -> None:
+        self._supervisor, self._depths = supervisor, depths
+        self._loop = asyncio.get_running_loop()
+        self._process = ProcessCollector(_PREFIX, registry=None)
+        self._lag = Histogram(
+            f"{_PREFIX}_loop_lag_seconds",
+            "How late the daemon's loop ran a timer.",
+            buckets=_LAG_BUCKETS,
+            registry=None,
+        )
+        self._incidents: Counter[tuple[str, str]] = Counter()
+        self._restarts: Counter[tuple[str, str]] = Counter()
+        # Why the last run ended, for each instance that is to be run again.
+        self._endings: dict[str, str] = {}
+        self._alerts_lost = 0
+        self._reload_failed = False
+
+    def watch_the_loop(self, due: float | None = None) -> None:
+        now = self._loop.time()
+        if due is not None:
+            self._lag.observe(max(now - due, 0))
+        self._loop.call_at(now + _LAG_INTERVAL, self.watch_the_loop, now + _LAG_INTERVAL)
+
+    def count(self, event: Event) -> None:
+        name = event.get("instance", "")
+        worker, _, number = name.rpartition(":")
+        is_spawn = event["event"] == "spawned" or event.get("reason") == Reason.SPAWN_FAILED.value
+        if is_spawn and (reason := self._endings.pop(name, None)):
+            self._restarts[worker, reason] += 1
+        match event["event"]:
+            case "incident":
+                self._incidents[worker, event["reason"]] += 1
+                self._endings[name] = event["reason"]
+            case "ended":
+                group = self._supervisor.fleet.workers.get(worker)
+                instance = group.instances.get(int(number)) if group else None
+                requested = instance and instance.previous and instance.previous.requested
+                self._endings[name] = "requested" if requested else "exit"
+            case "stopped" | "exited" | "fatal":
+                self._endings.pop(name, None)
+            case "alert-lost":
+                self._alerts_lost += 1
+            case "reloaded" | "reload-failed":
+                self._reload_failed = event["event"] == "reload-failed"
+
+    async def usage(self) -> dict[str, "Usage"]:
+        try:
+            return await asyncio.wait_for(self._supervisor.meter.measure(), _USAGE_TIME)
+        except (asyncio.TimeoutError, OSError):
+            return {}
+
+    def snapshot(
+        self, rows: list[dict[str, Any]], usage: dict[str, "Usage"], *, ready: bool
+    ) -> Callable[[], bytes]:
+        """A function that renders this moment, in any thread."""
+        supervisor = self._supervisor
+        moment = _Moment(
+            workers=list(supervisor.fleet.workers),
+            rows=rows,
+            usage=usage,
+            incidents=self._incidents.copy(),
+            restarts=self._restarts.copy(),
+            has_jobs=bool(supervisor.config.jobs.url),
+            depths=self._depths(),
+            own=[
+                _single("ready", "Whether /ready answers 200.", ready),
+                _single(
+                    "draining", "Whether a shutdown has begun.", bool(supervisor.fleet.shutdown)
+                ),
+                _single("reload_failed", "Whether the last reload failed.", self._reload_failed),
+                _single("alerts_lost_total", "Alerts given up on.", self._alerts_lost),
+                *self._lag.collect(),
+            ],
+            process=self._process,
+        )
+        return lambda: generate_latest(moment)
+
+
+@dataclass
+class _Moment:
+    workers: list[str]
+    rows: list[dict[str, Any]]
+    usage: dict[str, "Usage"]
+    incidents: Counter[tuple[str, str]]
+    restarts: Counter[tuple[str, str]]
+    has_jobs: bool
+    depths: Depths
+    own: list[Metric]
+    process: ProcessCollector
+
+    def collect(self) -> Iterator[Metric]:
+        yield _family("build_info", "Always 1.", ["version"], [((__version__,), 1)])
+        yield from self.own
+        yield from self.process.collect()
+        yield from self._of_workers()
+        yield from self._of_instances()
+        if self.has_jobs:
+            readable = self.depths is not None
+            yield _single("jobs_readable", "Whether the jobs database answers.", readable)
+            depths = (
+                ((queue, state), count)
+                for queue, counts in (self.depths or {}).items()
+                for state, count in counts.items()
+            )
+            yield _family("jobs", "Jobs in each state.", ["queue", "state"], depths)
+
+    def _of_workers(self) -> Iterator[Metric]:
+        """Every series exists from the start, or `increase()` would miss the first event."""
+        states = Counter((row["worker"], row["state"]) for row in self.rows)
+        for name, meaning, label, values, counts in (
+            ("instances", "Instances in each state.", "state", _STATES, states),
+            ("restarts_total", "By how the last run ended.", "reason", _ENDINGS, self.restarts),
+            ("incidents_total", "Failed runs.", "reason", _INCIDENT_REASONS, self.incidents),
+        ):
+            keys = ((worker, value) for worker in self.workers for value in values)
+            yield _family(name, meaning, ["worker", label], ((key, counts[key]) for key in keys))
+        for name, meaning, key in (
+            ("instances_wanted", "Instances that should run.", "should_run"),
+            ("instances_ready", "Instances that are ready.", "ready"),
+        ):
+            tally = Counter(row["worker"] for row in self.rows if row[key])
+            yield _family(name, meaning, ["worker"], (((w,), tally[w]) for w in self.workers))
+
+    def _of_instances(self) -> Iterator[Metric]:
+        # Prometheus keeps the label `instance` for the target that it scrapes.
+        labels = ["worker", "name"]
+        rows = {
+            (row["worker"], row["name"]): row
+            | (u._asdict() if (u := self.usage.get(row["name"])) else {})
+            for row in self.rows
+        }
+        states = (((*key, row["state"]), 1) for key, row in rows.items())
+        yield _family("instance_state", "1 for the present state.", [*labels, "state"], states)
+        for name, meaning, column in (
+            ("uptime_seconds", "The age of the present run.", "uptime"),
+            ("heartbeat_age_seconds", "Time since the last beat.", "heartbeat_age"),
+            ("heartbeat_timeout_seconds", "Absent while unwatched.", "heartbeat_timeout"),
+            ("cpu_seconds_total", "CPU time of the run's process tree.", "cpu_seconds"),
+            ("memory_bytes", "Resident memory of the run's process tree.", "memory"),
+            ("dropped_lines_total", "Output that could not be written.", "dropped_lines"),
+        ):
+            yield _family(name, meaning, labels, ((key, r.get(column)) for key, r in rows.items()))
+
+
+def _single(name: str, meaning: str, value: float) -> Metric:
+    return _family(name, meaning, [], [((), value)])
+
+
+def _family(name: str, meaning: str, labels: list[str], samples: Samples) -> Metric:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = kind(f"{_PREFIX}_{name}", meaning, labels=labels)
+    for values, number in samples:
+        if number is not None:
+            family.add_metric(values, number)
+    return family
