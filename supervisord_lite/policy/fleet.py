@@ -1,21 +1,22 @@
 """All workers together. The daemon calls a method here or on an instance, and then `settle`."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
+from heapq import heappop, heappush
 
 from supervisord_lite import text
 from supervisord_lite.config.spec import MAX_INSTANCES, WorkerSpec
 from supervisord_lite.errors import UsageError, UserError
 from supervisord_lite.policy import plan
 from supervisord_lite.policy.effects import Attempt, Notice, World
+from supervisord_lite.policy.gate import Gate, Standing
 from supervisord_lite.policy.instance import Instance
-from supervisord_lite.policy.machine import Phase
-from supervisord_lite.policy.rollout import Rollout
-from supervisord_lite.policy.run import Reason, Run
+from supervisord_lite.policy.rollout import Rollout, Step
+from supervisord_lite.policy.run import Run
 from supervisord_lite.policy.schedule import Schedule
-from supervisord_lite.policy.shutdown import Shutdown
-from supervisord_lite.policy.worker import Standing, Worker
+from supervisord_lite.policy.shutdown import REFUSAL, Shutdown
+from supervisord_lite.policy.stop_order import StopOrder
+from supervisord_lite.policy.worker import Worker
 
 Attempts = dict[Instance, Attempt]
 
@@ -27,8 +28,10 @@ class Fleet:
         self.schedule: Schedule[Instance] = Schedule()
         self.shutdown: Shutdown | None = None
         self.shutdown_delay = 0.0
-        self._unsettled: OrderedDict[Worker, None] = OrderedDict()
-        self._last_standing: dict[Worker, Standing] = {}
+        # By rank, so that a worker's turn comes once all that it depends on is up to date.
+        self._unsettled: dict[int, Worker] = {}
+        self._turns: list[int] = []
+        self._rolling_out: dict[Worker, Rollout] = {}  # those of the last reload
 
     def instances(self) -> list[Instance]:
         workers = self.workers.values()
@@ -44,27 +47,35 @@ class Fleet:
 
     def select(self, targets: Iterable[str]) -> list[Instance]:
         """The instances that workers' and instances' names, globs, `@tag`s or `all` stand for."""
-        everyone = self.instances()
-        by_name = {instance.name: instance for instance in everyone}
-        chosen: set[Instance] = set()
-        for target in targets:
-            found = [by_name[target]] if target in by_name else []
-            workers = [self.workers[target]] if target in self.workers else []
-            if target.startswith("@"):
-                workers = [each for each in self.workers.values() if target[1:] in each.spec.tags]
-            elif target == "all":
-                return everyone
-            elif any(wildcard in target for wildcard in "*?["):
-                workers = [w for name, w in self.workers.items() if fnmatchcase(name, target)]
-                found = [each for each in everyone if fnmatchcase(each.name, target)]
-            if not found and not workers:
-                raise UsageError(f"nothing is named '{target}'{self._nearest(target, by_name)}")
-            chosen.update(found, *(worker.instances.values() for worker in workers))
-        return [instance for instance in everyone if instance in chosen]
+        chosen = {instance for target in targets for instance in self._find(target)}
+        return sorted(chosen, key=lambda each: (self.worker_of(each).rank, each.number))
 
-    def _nearest(self, target: str, instance_names: Iterable[str]) -> str:
+    def _find(self, target: str) -> list[Instance]:
+        workers, found = [], []
+        name, _, number = target.partition(":")
+        if target == "all":
+            return self.instances()
+        if target.startswith("@"):
+            workers = [each for each in self.workers.values() if target[1:] in each.spec.tags]
+        elif any(wildcard in target for wildcard in "*?["):
+            workers = [
+                each for each in self.workers.values() if fnmatchcase(each.spec.name, target)
+            ]
+            found = [each for each in self.instances() if fnmatchcase(each.name, target)]
+        elif target in self.workers:
+            workers = [self.workers[target]]
+        elif name in self.workers and number.isdecimal() and len(number) < 10:
+            instance = self.workers[name].instances.get(int(number))
+            found = [instance] if instance else []
+        if not found and not workers:
+            raise UsageError(f"nothing is named '{target}'{self._nearest(target)}")
+        return found + [each for worker in workers for each in worker.instances.values()]
+
+    def _nearest(self, target: str) -> str:
+        if ":" in target:
+            return text.suggestion(target, [instance.name for instance in self.instances()])
         tags = {f"@{tag}" for worker in self.workers.values() for tag in worker.spec.tags}
-        return text.suggestion(target, instance_names if ":" in target else [*self.workers, *tags])
+        return text.suggestion(target, [*self.workers, *tags])
 
     # Operators' requests
 
@@ -72,31 +83,47 @@ class Fleet:
         """Also starts what they depend on, if that is stopped or has failed for good."""
         self._refuse_during_shutdown()
         members = [each for each in instances if each.number < self.worker_of(each).count]
-        attempts = {each: each.restart() if restart else each.start() for each in members}
-        needy = list({self.worker_of(instance) for instance in members})
-        while needy:
-            for name in needy.pop().spec.depends_on:
-                dependency = self.workers[name]
-                if dependency.standing in (Standing.IDLE, Standing.LOST):
-                    attempts |= {each: each.start() for each in dependency.members()}
-                    needy.append(dependency)
+        if restart:
+            self._end_runs(members)
+        attempts = {instance: instance.start() for instance in members}
+        gates = [self.worker_of(instance).gate for instance in members]
+        seen: set[Gate | Worker] = set()
+        while gates:
+            if (gate := gates.pop()) in seen:
+                continue
+            seen.add(gate)
+            for worker, required in gate.predecessors.items():
+                if required and worker not in seen and worker.standing is not Standing.READY:
+                    seen.add(worker)
+                    gates.append(worker.gate)
+                    attempts |= self._revive(worker)
         return attempts
+
+    def stop(self, instances: Iterable[Instance]) -> Attempts:
+        """Among these, a worker is signalled once those that depend on it are gone."""
+        chosen = list(instances)
+        attempts = {instance: instance.stop() for instance in chosen if not instance.run}
+        for instance in chosen:
+            instance.give_up("it was stopped")
+        return attempts | self._end_runs([each for each in chosen if self.holds(each)])
 
     def roll(self, instances: Iterable[Instance]) -> Rollout:
         self._refuse_during_shutdown()
-        rollout = Rollout((self.worker_of(instance), instance) for instance in instances)
-        rollout.advance()
-        return rollout
+        steps = [Step(self.worker_of(each), each, each.generation) for each in instances]
+        return Rollout(steps, self._unsettle)
 
     def scale(self, name: str, count: int) -> Attempts:
         self._refuse_during_shutdown()
         worker = self.workers.get(name)
         if worker is None or worker.removed:
             raise UsageError(f"there is no worker '{name}'{text.suggestion(name, self.workers)}")
-        others = sum(other.count for other in self.workers.values() if other is not worker)
-        if not 0 <= count <= MAX_INSTANCES - others:
-            raise UsageError(f"{others + count} instances are past the limit of {MAX_INSTANCES}")
-        return self._resize(worker, count, start=self._is_wanted(worker))
+        if count < 0:
+            raise UsageError("a count is 0 or more")
+        total = count + sum(other.count for other in self.workers.values() if other is not worker)
+        if total > MAX_INSTANCES:
+            raise UsageError(f"{total} instances are past the limit of {MAX_INSTANCES}")
+        surplus = worker.members()[count:]
+        return self._resize(worker, count, start=self._is_wanted(worker)) | self.stop(surplus)
 
     def configure(
         self, specs: Mapping[str, WorkerSpec], changes: Iterable[plan.Change]
@@ -104,40 +131,40 @@ class Fleet:
         """Carries out a plan, at the start or at a reload."""
         self._refuse_during_shutdown()
         attempts: Attempts = {}
-        rollouts = []
+        unwanted: list[Instance] = []
+        outdated: dict[Worker, list[Instance]] = {}
         for change in changes:
-            worker = self.workers.get(change.name)
-            if worker and change.action == "remove":
-                worker.removed = True
-                attempts |= self._resize(worker, 0, start=False)
+            if change.name not in self.workers:
+                self.workers[change.name] = Worker(specs[change.name])
+            worker = self.workers[change.name]
+            if change.action == "remove":
+                unwanted += worker.members()
+                worker.removed, worker.count = True, 0
                 continue
-            if worker is None:
-                worker = self.workers[change.name] = Worker(specs[change.name])
-                worker.removed = True  # as far as its past goes, a new worker is a removed one
-            attempts |= self._respecify(worker, specs[change.name])
+            unwanted += worker.members()[plan.count_kept(worker, specs[change.name]) :]
+            attempts |= self._respecify(worker, specs[change.name], set(change.restarts))
             if change.restarts:
-                rollouts.append(Rollout((worker, instance) for instance in change.restarts))
+                outdated[worker] = change.restarts
+        attempts |= self.stop(unwanted)
         self._link(specs)
-        for rollout in rollouts:  # dependencies first, so that their dependents wait for them
-            rollout.advance()
-        return attempts, rollouts
+        return attempts, self._roll_out(outdated)
 
     def shut_down(self, why: str, exit_code: int = 0) -> None:
         if self.shutdown is None:
             now = self.world.now()
             self.world.emit(Notice("shutting-down", fields={"why": why}))
-            workers = list(self.workers.values())
-            self.shutdown = Shutdown(workers, now, self.shutdown_delay, why, exit_code)
-            for instance in list(self.shutdown.remaining):
-                self.shutdown.observe(instance)
-            self.shutdown.tick(now)
+            self.shutdown = Shutdown(
+                self.workers.values(), now, self.shutdown_delay, why, exit_code
+            )
+            self.shutdown.begin(now)
 
     def measured(self, instance: Instance, run: Run, memory: int) -> None:
         limit = instance.spec.max_memory
-        if run is instance.run and limit and memory > limit and not instance.is_unwatched():
+        if run is instance.run and limit and not instance.is_unwatched():
             why = f"used {text.size(memory)}, past its max_memory of {text.size(limit)}"
-            instance.recycle = (Reason.MEMORY, why)
-            instance.changed(instance)
+            if memory > limit or instance.oversized:
+                instance.oversized = why if memory > limit else None
+                instance.changed(instance)
 
     # Time
 
@@ -156,74 +183,67 @@ class Fleet:
 
     def settle(self) -> None:
         """Draws the consequences for other instances of all that has changed."""
-        while self._unsettled:
-            worker, _ = self._unsettled.popitem(last=False)
-            if self.shutdown:
-                self.shutdown.advance(worker)
+        while self._turns and not self.shutdown:
+            worker = self._unsettled.pop(heappop(self._turns))
+            for other in worker.advance():
+                self._unsettle(other)
+            if ending := worker.last_words():
+                self.shut_down(*ending)
             elif worker.removed and not worker.instances:
-                self._forget(worker)
-            else:
-                self._advance(worker)
+                self.workers.pop(worker.spec.name, None)
 
-    def _advance(self, worker: Worker) -> None:
-        worker.find_obstacle()
-        worker.start_waiting()
-        if worker.rollout:
-            worker.rollout.advance()
-        worker.recycle_next()
-        if self._last_standing.get(worker) is not (standing := worker.standing):
-            self._last_standing[worker] = standing
-            self._unsettled.update(dict.fromkeys(worker.successors))
-        if worker.spec.essential and worker.waiting and standing is Standing.LOST:
-            self.shut_down(f"{worker.spec.name} is essential, and {worker.hindrance}", 1)
+    def _unsettle(self, worker: Worker) -> None:
+        if worker.rank not in self._unsettled:
+            self._unsettled[worker.rank] = worker
+            heappush(self._turns, worker.rank)
 
     def _changed(self, instance: Instance) -> None:
         if not self.holds(instance):
             return
         worker = self.worker_of(instance)
         worker.take_stock(instance)
-        self._unsettled[worker] = None
+        self._unsettle(worker)
         if (deadline := instance.deadline()) is None:
             self.schedule.forget(instance)
         self.schedule.wake_by(instance, deadline)
         if self.shutdown:
             self.shutdown.observe(instance)
-        elif worker.spec.essential and instance.phase in (Phase.EXITED, Phase.FATAL):
-            self._end_with(worker, instance)
-
-    def _end_with(self, worker: Worker, instance: Instance) -> None:
-        run = instance.previous
-        assert run
-        # A step that succeeded is there for those that follow it; replicas all get to finish.
-        is_step = worker.spec.readiness == "exit" and worker.successors
-        at_work = worker.with_runs or any(i.phase is Phase.BACKOFF for i in worker.members())
-        if run.reason or not (is_step or at_work):
-            self.shut_down(f"{instance.name} is essential: {run.summary}", run.outcome)
+        elif worker.rollout:
+            worker.rollout.observe(instance)
 
     def _refuse_during_shutdown(self) -> None:
         if self.shutdown:
-            raise UserError("the daemon is shutting down")
+            raise UserError(REFUSAL)
+
+    def _end_runs(self, instances: list[Instance]) -> Attempts:
+        return StopOrder((self.worker_of(each), each) for each in instances).attempts
+
+    def _revive(self, dependency: Worker) -> Attempts:
+        if dependency.standing not in (Standing.IDLE, Standing.LOST):
+            return {}
+        return {each: each.start() for each in dependency.members() if not each.has_succeeded}
 
     def _is_wanted(self, worker: Worker) -> bool:
         """Whether further instances should run: not if an operator has stopped all the others."""
         members = worker.members()
         return any(each.wanted for each in members) if members else worker.spec.autostart
 
-    def _respecify(self, worker: Worker, spec: WorkerSpec) -> Attempts:
+    def _respecify(self, worker: Worker, spec: WorkerSpec, restarts: set[Instance]) -> Attempts:
         count = plan.count_after(worker, spec)
-        toggled = worker.removed or spec.autostart != worker.spec.autostart
+        toggled = spec.autostart != worker.spec.autostart
         worker.spec, worker.removed = spec, False
         for instance in list(worker.instances.values()):
-            plan.adopt(instance, spec)
+            plan.adopt(instance, spec, restarts=instance in restarts)
             instance.changed(instance)
-        kept = worker.members()[:count] if toggled else []
-        attempts = {each: each.start() if spec.autostart else each.stop() for each in kept}
-        return attempts | self._resize(worker, count, start=self._is_wanted(worker))
+        start = spec.autostart if toggled else self._is_wanted(worker)
+        kept = worker.members()[:count] if toggled and start else []
+        attempts = {instance: instance.start() for instance in kept if not instance.wanted}
+        return attempts | self._resize(worker, count, start=start)
 
     def _resize(self, worker: Worker, count: int, *, start: bool) -> Attempts:
-        surplus, first_new = worker.members()[count:], worker.count
-        worker.count = count
-        attempts = {instance: instance.stop() for instance in surplus}
+        """The caller stops any surplus."""
+        first_new, worker.count = worker.count, count
+        attempts = {}
         for number in range(first_new, count):
             # One that is still draining after a scale-down is taken back, and so never doubled.
             if number not in worker.instances:
@@ -233,22 +253,38 @@ class Fleet:
                 attempts[instance] = instance.start()
             else:
                 instance.changed(instance)
-        self._unsettled[worker] = None
         return attempts
 
     def _link(self, specs: Mapping[str, WorkerSpec]) -> None:
         self.workers = {name: self.workers[name] for name in (*specs, *self.workers)}
-        for worker in self.workers.values():
-            worker.successors = []
-        for worker in self.workers.values():
-            names = () if worker.removed else worker.spec.predecessors
-            worker.predecessors = [self.workers[name] for name in names]
-            for other in worker.predecessors:
-                other.successors.append(worker)
-        self._unsettled = OrderedDict.fromkeys(self.workers.values())
+        self._unsettled, self._turns = {}, []
+        gates: dict[object, Gate] = {}
+        for rank, worker in enumerate(self.workers.values()):
+            spec = worker.spec
+            # One that is on its way out keeps its old gate, to be stopped before its dependencies.
+            gate = worker.gate if worker.removed else gates.get((spec.depends_on, spec.after))
+            if gate is None:
+                needs = dict.fromkeys(spec.after, False) | dict.fromkeys(spec.depends_on, True)
+                gate = Gate({self.workers[name]: required for name, required in needs.items()})
+                gates[spec.depends_on, spec.after] = gate
+                for other in gate.predecessors:
+                    other.awaited_at.append(gate)
+            worker.link(rank, gate)
+            self._unsettle(worker)
 
-    def _forget(self, worker: Worker) -> None:
-        if worker.rollout:
-            worker.rollout.advance()
-        self.workers.pop(worker.spec.name, None)
-        self._last_standing.pop(worker, None)
+    def _roll_out(self, outdated: Mapping[Worker, list[Instance]]) -> list[Rollout]:
+        """Each plan is whole, so what is left of the last one no longer stands."""
+        for worker, rollout in self._rolling_out.items():
+            if worker not in outdated:
+                rollout.drop_the_rest()
+        self._rolling_out = {}
+        for worker, instances in outdated.items():
+            stale = {instance: instance.generation for instance in instances}
+            # Those that have the change already must be ready before another is given it. Else
+            # each further reload of a bad release would take down one more.
+            unproven = [each for each in worker.members() if each.wanted and not each.is_serving]
+            steps = [
+                Step(worker, each, stale.get(each)) for each in dict.fromkeys(unproven) | stale
+            ]
+            self._rolling_out[worker] = Rollout(steps, self._unsettle)
+        return list(self._rolling_out.values())

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from supervisord_lite import jitter, text
+from supervisord_lite import text
 from supervisord_lite.config.spec import WorkerSpec
 from supervisord_lite.policy import effects
 from supervisord_lite.policy.effects import Attempt, Notice, World
 from supervisord_lite.policy.machine import LIVE, TABLE, Event, Phase
+from supervisord_lite.policy.restarts import Record
 from supervisord_lite.policy.run import Reason, Run, overran
 from supervisord_lite.policy.watchdog import Task, Watchdog, lead
 
@@ -17,9 +18,8 @@ SPAWN_TIMEOUT = 90.0
 EXAMINATION_TIME = 0.22
 KILL_WAIT = 5.0
 LIFETIME_JITTER = 0.1
-# A main process that exits this soon after its stalled child was killed was only its wrapper.
-WRAPPER_EXIT_TIME = 2.0
 NEVER = float("inf")
+SURVIVED = "a process survived SIGKILL, and holds back the next run"
 
 Action = Callable[[Run], None]
 
@@ -40,8 +40,8 @@ class Instance:
         self.upgrade: WorkerSpec | None = None
         self.unwatched_until: float | None = None
         self.stop_by = NEVER
-        self._start_afresh = False
-        self._take_upgrade = False
+        # What follows the present run in place of the restart policy: a start, or a plain respawn.
+        self._next: Callable[[None], None] | None = None
 
         self.phase = Phase.STOPPED
         self.due = NEVER
@@ -49,48 +49,77 @@ class Instance:
         self.previous: Run | None = None
         self.env_digest: int | None = None
         self.restarts = 0
-        self.streak = 0  # restarts since the last long healthy run
-        self.failures = 0  # in a row
-        self.recycle: tuple[Reason | None, str] | None = None
+        self.generation = 0  # how often it has been spawned on request, and so brought up to date
+        self.record = Record()
+        # Why the present run awaits its turn to be recycled.
+        self.oversized: str | None = None
+        self.aged = False
         self.starting = Attempt().finish()
         self.stopping = Attempt().finish()
 
+    @property
+    def is_serving(self) -> bool:
+        """Running, and not about to be stopped."""
+        return self.phase is Phase.RUNNING and self.wanted and self.stopping.done
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self.phase is Phase.EXITED and not (self.previous and self.previous.reason)
+
     # Requests
 
-    def start(self, *, upgrade: bool = True) -> Attempt:
-        self.wanted, self._take_upgrade = True, upgrade
-        if self.starting.done and self.phase is not Phase.RUNNING:
-            self.starting = Attempt()
-        self._start_afresh = self.phase not in (Phase.SPAWNING, *LIVE)
-        attempt = Attempt().finish() if self.phase is Phase.RUNNING else self.starting
+    def start(self) -> Attempt:
+        self.wanted = True
+        if self.phase not in (Phase.SPAWNING, *LIVE) or not self.stopping.done:
+            self._next = self._wait
+        self.starting = Attempt().finish() if self.is_serving else self._open(self.starting)
         self.handle(Event.START)
-        return attempt
+        return self.starting
 
     def stop(self) -> Attempt:
         self.give_up("it was stopped")
-        return self._end_run()
+        self.end_run()
+        return self.expect_stop()
 
-    def restart(self, *, upgrade: bool = True) -> Attempt:
+    def restart(self) -> Attempt:
         if self.run:
-            self._end_run()
-        return self.start(upgrade=upgrade)
+            self.end_run()
+        return self.start()
+
+    def recycle(self) -> None:
+        """As after a crash, the next run keeps the spec and waits for no dependency."""
+        assert self.run
+        self.notice("recycling", why=self.oversized or "it reached max_lifetime")
+        if self.oversized:
+            self.run.fail(Reason.MEMORY, self.oversized)
+        self.restart()
+        self._next = self._spawn
 
     def give_up(self, why: str) -> None:
         """Spawn nothing more, but leave the present run alone."""
         self.wanted = False
         self.starting.finish(why)
 
-    def _end_run(self) -> Attempt:
+    def expect_stop(self) -> Attempt:
+        """The end of the present run, which `end_run` asks for now or later."""
+        self.stopping = self._open(self.stopping) if self.run else Attempt().finish()
+        self.changed(self)
+        return self.stopping
+
+    def end_run(self) -> None:
         if self.run:
             self.run.requested = True
-            if self.stopping.done and self.phase is not Phase.UNKILLABLE:
-                self.stopping = Attempt()
-        attempt = self.stopping if self.run else Attempt().finish()
+            self.stopping = self._open(self.stopping)
         self.handle(Event.STOP)
-        return attempt
+
+    def _open(self, attempt: Attempt) -> Attempt:
+        """A request joins one that is under way."""
+        attempt = Attempt() if attempt.done else attempt
+        return attempt.finish(SURVIVED) if self.phase is Phase.UNKILLABLE else attempt
 
     def unwatch(self, seconds: float) -> None:
         self.unwatched_until = self.world.now() + seconds
+        self.oversized, self.aged = None, False
         self.notice("unwatched", "warning", time_left=text.duration(seconds))
         self.changed(self)
 
@@ -110,20 +139,9 @@ class Instance:
             self.handle(Event.SPAWN_FAILED)
 
     def exited(self, run: Run, returncode: int) -> None:
-        if run is not self.run:
-            return
-        run.returncode, run.ended = returncode, self.world.now()
-        if not run.requested and run.reason is None:
-            if run.ended - (run.child_stalled_at or -NEVER) < WRAPPER_EXIT_TIME:
-                run.fail(Reason.STALL, "ended with its stalled child")
-                run.reported = True
-            elif returncode in self.spec.permanent_exit_codes:
-                run.fail(Reason.PERMANENT)
-            elif returncode:
-                run.fail(Reason.CRASH)
-        elif returncode not in (0, -self.spec.stop_signal, 128 + self.spec.stop_signal):
-            run.fail(Reason.CRASH, run.summary + " while it was stopping")
-        self.handle(Event.EXITED)
+        if run is self.run:
+            run.exit(returncode, self.world.now(), self.spec)
+            self.handle(Event.EXITED)
 
     def report(self, run: Run, event: Event) -> None:
         if run is self.run:
@@ -135,7 +153,7 @@ class Instance:
         run, due = self.run, self.due
         if run and self.phase in LIVE:
             due = min(self._live_deadlines(run), key=lambda each: each[0])[0]
-        elif run and self.phase is Phase.DRAINING:
+        elif run and self.phase in (Phase.EXAMINING, Phase.DRAINING):
             due = min(due, self.stop_by)
             # The drain's end is hard, so evidence is collected ahead of it.
             due -= 0 if run.examined else EXAMINATION_TIME
@@ -166,7 +184,7 @@ class Instance:
             deadlines.append(self._fateful(run, task.deadline, task.timeout, time_out, task.pid))
         elif silent_by := watchdog.heartbeat_deadline():
             deadlines.append(self._fateful(run, silent_by, watchdog.timeout, self._time_out_beat))
-        if spec.max_lifetime and self.phase is Phase.RUNNING and not self.recycle:
+        if spec.max_lifetime and self.phase is Phase.RUNNING and not self.aged:
             end_of_life = (run.started or 0) + spec.max_lifetime * run.lifetime_share
             deadlines.append((end_of_life, self._age_out))
         return deadlines
@@ -200,7 +218,7 @@ class Instance:
         self.phase, self.due = phase, self.world.now() + time_limit
 
     def _wait(self, _: Run | None) -> None:
-        self.streak = self.failures = 0
+        self.record = Record()
         self._enter(Phase.WAITING)
 
     def _rest(self, _: Run | None) -> None:
@@ -208,11 +226,12 @@ class Instance:
         self.notice("stopped")
 
     def _spawn(self, _: Run | None) -> None:
-        if self.upgrade and self._take_upgrade and self.phase is Phase.WAITING:
-            self.spec, self.upgrade = self.upgrade, None
+        if self.phase is Phase.WAITING:
+            self.spec, self.upgrade = self.upgrade or self.spec, None
+            self.generation += 1
         self.run = Run(self.world.new_run_id(), Watchdog(self.spec.timeout))
         self.run.lifetime_share -= LIFETIME_JITTER * self.world.chance()
-        self._start_afresh = False
+        self._next = None
         self._enter(Phase.SPAWNING, SPAWN_TIMEOUT)
         self.world.emit(effects.Spawn(self, self.run))
 
@@ -234,10 +253,12 @@ class Instance:
         self._enter(Phase.RUNNING)
         run.ready_at = self.world.now()
         run.watchdog.refresh(run.ready_at)
+        run.watchdog.extended_until = 0.0  # it was asked for to start in
         self.notice("ready", pid=run.pid)
         if self.spec.must_beat or run.watchdog.last_beat is not None:
             self.arm(run)
-        self.starting.finish()
+        if self.is_serving:
+            self.starting.finish()
 
     def arm(self, run: Run) -> None:
         watchdog = run.watchdog
@@ -252,11 +273,11 @@ class Instance:
         self.unwatched_until = None
         run.watchdog.restart_all(self.world.now())
         if self.phase is Phase.STARTING:
-            self._await_readiness(run)
+            self.due = max(self.due, self.world.now() + self._time_to_start())
         self.notice("watched-again")
 
     def _age_out(self, run: Run) -> None:
-        self.recycle = (None, "it reached max_lifetime")
+        self.aged = True
 
     def _time_out_start(self, run: Run) -> None:
         waited = text.duration(self.world.now() - (run.started or 0))
@@ -321,51 +342,25 @@ class Instance:
 
     def _report_survivor(self, run: Run) -> None:
         self._enter(Phase.UNKILLABLE)
-        problem = "a process survived SIGKILL, and holds back the next run"
-        self.notice("unkillable", "error", pid=run.pid, problem=problem)
-        self.stopping.finish(problem)
-        self.starting.finish(problem)
+        self.notice("unkillable", "error", pid=run.pid, problem=SURVIVED)
+        self.stopping.finish(SURVIVED)
+        self.starting.finish(SURVIVED)
 
     def _follow_run(self, run: Run) -> None:
-        self.run, self.previous, self.recycle = None, run, None
+        self.run, self.previous = None, run
+        self.oversized, self.aged = None, False
         self.world.emit(effects.Ended(self, run))
         self.stopping.finish()
         if not self.wanted:
             self._rest(None)
-        elif self._start_afresh:
+        elif self._next:
             self.restarts += 1
-            self._wait(None)
+            self._next(None)
         else:
-            self._apply_restart_policy(run)
-
-    def _apply_restart_policy(self, run: Run) -> None:
-        spec, failed = self.spec, run.reason is not None
-        if run.healthy_for() >= spec.backoff.reset_after:
-            self.streak = self.failures = 0
-        self.failures = self.failures + 1 if failed else 0
-        limit = spec.restart_limit
-        finished = not failed and (spec.restart != "always" or spec.readiness == "exit")
-        self.starting.finish(None if finished else run.summary)
-
-        if run.reason is Reason.PERMANENT:
-            self._enter(Phase.FATAL)
-            self.notice("fatal", "error", problem=f"{run.summary}, which is permanent")
-        elif finished or spec.restart == "never":
-            self._enter(Phase.EXITED)
-            self.notice("exited", "warning" if failed else "info", outcome=run.summary)
-        elif limit is not None and self.failures > limit:
-            self._enter(Phase.FATAL)
-            failures = text.counted(self.failures, "failure")
-            self.notice("fatal", "error", problem=f"{failures} in a row; last: {run.summary}")
-        elif self.streak == 0:
-            self.streak = 1
-            self._respawn(None)
-        else:
-            grow = spec.backoff
-            chance = self.world.chance()
-            delay = jitter.backoff(
-                self.streak - 1, chance, initial=grow.initial, factor=grow.factor, cap=grow.max
-            )
-            self.streak += 1
-            self._enter(Phase.BACKOFF, delay)
-            self.notice("backoff", "warning", retry_in=text.duration(delay), after=run.summary)
+            verdict = self.record.judge(run, self.spec, self.world.chance)
+            self.starting.finish(None if verdict.is_success else run.summary)
+            if verdict.phase is Phase.SPAWNING:
+                self._respawn(None)
+            else:
+                self._enter(verdict.phase, verdict.delay)
+                self.notice(verdict.phase.state, verdict.level, **verdict.fields)

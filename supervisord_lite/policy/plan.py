@@ -14,6 +14,7 @@ from supervisord_lite.policy.worker import Worker
 _KEYS = settings(WorkerSpec)
 _LAUNCH_KEYS = [key for key, setting in _KEYS.items() if not setting.live]
 _WATCH_KEYS = ["heartbeat_timeout", "probe", "ready"]
+_STOP_KEYS = ["stop_signal", "stop_group"]
 
 # A digest of what an instance's env files hold now, by worker and number.
 EnvDigests = Mapping[tuple[str, int], int]
@@ -39,12 +40,14 @@ def plan(
         worker = present[name]
         keys = dict.fromkeys(_differing(worker.spec, spec, list(_KEYS)))
         restarts = []
-        for instance in worker.members()[: count_after(worker, spec)]:
-            if instance.wanted and (why := _restart_reasons(instance, spec, digests)):
+        for instance in worker.members()[: count_kept(worker, spec)]:
+            why = _restart_reasons(instance, spec, digests)
+            if why and instance.wanted:
                 keys.update(dict.fromkeys(why))
                 restarts.append(instance)
-        # Those that are down go first: trying the change on them costs nothing.
-        restarts.sort(key=lambda instance: instance.phase is Phase.RUNNING)
+            elif instance.upgrade and not why:  # what was held back for a restart needs none now
+                keys.update(dict.fromkeys(_differing(instance.spec, spec, list(_KEYS))))
+        restarts.sort(key=lambda instance: instance.is_serving)  # as their rollout will
         if keys:
             changes.append(Change(name, "restart" if restarts else "update", list(keys), restarts))
     return changes
@@ -55,19 +58,39 @@ def count_after(worker: Worker, spec: WorkerSpec) -> int:
     return worker.count if spec.count == worker.spec.count and not worker.removed else spec.count
 
 
-def adopt(instance: Instance, spec: WorkerSpec) -> None:
-    """Applies what can be applied to the present process, and keeps the rest for its restart."""
+def count_kept(worker: Worker, spec: WorkerSpec) -> int:
+    """The instances past this number are stopped."""
+    return 0 if worker.spec.autostart and not spec.autostart else count_after(worker, spec)
+
+
+def adopt(instance: Instance, spec: WorkerSpec, *, restarts: bool) -> None:
+    """Applies what can be applied to the present process, and keeps the rest for its restart.
+
+    A process that is to be replaced is watched and stopped as before: the new probe or signal may
+    be meant for the new program.
+    """
     old = instance.spec
-    kept = _LAUNCH_KEYS + (_WATCH_KEYS if _watches_closer(instance, spec) else [])
-    if differing := _differing(old, spec, kept):
-        instance.spec = replace(spec, **{key: getattr(old, key) for key in differing})
-        instance.upgrade = spec
-    else:
-        instance.spec, instance.upgrade = spec, None
-    if instance.run and instance.spec.timeout != old.timeout:
-        instance.run.watchdog.timeout = instance.spec.timeout
-    if instance.run and instance.spec.probe != old.probe:
-        instance.run.watchdog.refresh(instance.world.now())
+    outdated = restarts or _restart_reasons(instance, spec, {})
+    kept = _differing(old, spec, _LAUNCH_KEYS + _WATCH_KEYS + _STOP_KEYS) if outdated else []
+    instance.spec = new = (
+        replace(spec, **{key: getattr(old, key) for key in kept}) if kept else spec
+    )
+    instance.upgrade = spec if kept else None
+
+    if new.max_memory != old.max_memory:
+        instance.oversized = None
+    if new.max_lifetime != old.max_lifetime:
+        instance.aged = False
+    if instance.phase is Phase.STARTING:
+        instance.due += max(new.start_timeout - old.start_timeout, 0)
+    if instance.run:
+        watchdog = instance.run.watchdog
+        if new.timeout != old.timeout and not (new.timeout and watchdog.own_timeout):
+            watchdog.timeout = new.timeout
+        if new.probe != old.probe:
+            watchdog.refresh(instance.world.now())
+        if not new.must_beat and watchdog.last_beat is None:
+            watchdog.armed = False
 
 
 def _differing(old: WorkerSpec, new: WorkerSpec, keys: list[str]) -> list[str]:

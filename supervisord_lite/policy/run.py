@@ -5,7 +5,11 @@ from dataclasses import dataclass
 from enum import Enum
 
 from supervisord_lite import text
+from supervisord_lite.config.spec import WorkerSpec
 from supervisord_lite.policy.watchdog import Watchdog
+
+# A main process that exits this soon after its stalled child was killed was only its wrapper.
+WRAPPER_EXIT_TIME = 2.0
 
 
 class Reason(str, Enum):
@@ -42,7 +46,7 @@ class Run:
     drain_held: float = 0.0
     suspected_for: float | None = None
     examined: bool = False
-    child_stalled_at: float | None = None
+    child_stalled_at: float = float("-inf")
 
     # Whether an operator, a shutdown or recycling asked it to end.
     requested: bool = False
@@ -90,11 +94,28 @@ class Run:
             task = self.watchdog.current_task()
             self.task = task.name if task else None
 
+    def exit(self, returncode: int, now: float, spec: WorkerSpec) -> None:
+        self.returncode, self.ended = returncode, now
+        if self.requested or self.reason:
+            if returncode not in (0, -spec.stop_signal, 128 + spec.stop_signal):
+                self.fail(Reason.CRASH, self.summary + " while it was stopping")
+        elif now - self.child_stalled_at < WRAPPER_EXIT_TIME:
+            self.fail(Reason.STALL, "ended with its stalled child")
+            self.reported = True
+        elif returncode in spec.permanent_exit_codes:
+            self.fail(Reason.PERMANENT)
+        elif returncode:
+            self.fail(Reason.CRASH)
+
     def healthy_for(self) -> float:
+        """From readiness to its last sign of life, if it is expected to give any."""
         if self.ready_at is None or self.ended is None:
             return 0.0
-        watched = self.reason is Reason.STALL or self.watchdog.heartbeat_deadline() is not None
-        return (self.watchdog.since if watched else self.ended) - self.ready_at
+        watchdog = self.watchdog
+        stalled_at_work = self.reason is Reason.STALL and watchdog.last_task is not None
+        if watchdog.heartbeat_deadline() is None and not stalled_at_work:
+            return self.ended - self.ready_at
+        return max(watchdog.last_beat or 0, watchdog.last_task or 0) - self.ready_at
 
 
 def overran(task_name: str, timeout: float | None) -> str:

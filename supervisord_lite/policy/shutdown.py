@@ -1,10 +1,11 @@
-"""The order and the time limits of a shutdown."""
+"""The time limits of a shutdown."""
 
 from collections.abc import Iterable
 
 from supervisord_lite.config.spec import Config
 from supervisord_lite.policy.instance import KILL_WAIT, Instance
 from supervisord_lite.policy.machine import Event, Phase
+from supervisord_lite.policy.stop_order import StopOrder
 from supervisord_lite.policy.worker import Worker
 
 # However long its dependents take, a dependency keeps this much of the drain for itself.
@@ -12,6 +13,7 @@ RESERVE = 5.0
 RESERVE_SHARE = 1 / 3
 # After the last worker: for incidents, alerts and output to get out.
 PARTING_TIME = 3.0
+REFUSAL = "the daemon is shutting down"
 
 
 def longest_shutdown(config: Config) -> float:
@@ -25,27 +27,31 @@ class Shutdown:
     ) -> None:
         self.why = why
         self._exit_code = exit_code
-        self._unsignalled = dict.fromkeys(workers)
-        self._cleared: set[Worker] = set()  # gone, and so are all that depend on them
-        everyone = [each for worker in self._unsignalled for each in worker.instances.values()]
-        self.remaining = {instance: instance.run for instance in everyone if instance.run}
+        self._workers = list(workers)
+        self._everyone = [
+            (worker, each) for worker in self._workers for each in worker.instances.values()
+        ]
+        self.remaining = {each: each.run for _, each in self._everyone if each.run}
         self.killed: list[str] = []
 
         longest = max((instance.spec.drain_timeout for instance in self.remaining), default=0.0)
         self._begins = now + delay
         self.ends = self._begins + longest
-        self._last_call = self.ends - min(RESERVE, longest * RESERVE_SHARE)
-        self.draining = False
+        self._last_call: float | None = self.ends - min(RESERVE, longest * RESERVE_SHARE)
+        self._order: StopOrder | None = None
 
-        for worker in self._unsignalled:
+    def begin(self, now: float) -> None:
+        """Nothing more is spawned. The runs go on until the delay is over."""
+        for worker in self._workers:
             if worker.rollout:
-                worker.rollout.end("the daemon is shutting down")
-        for instance in everyone:
-            instance.give_up("the daemon is shutting down")
+                worker.rollout.end(REFUSAL)
+        for _, instance in self._everyone:
             instance.stop_by = self.ends
+            instance.give_up(REFUSAL)
             if instance.phase in (Phase.WAITING, Phase.BACKOFF, Phase.SPAWNING):
-                instance.stop()
+                instance.end_run()
             instance.changed(instance)
+        self.tick(now)
 
     @property
     def finished(self) -> bool:
@@ -56,18 +62,15 @@ class Shutdown:
         return self._exit_code or (1 if self.killed else 0)
 
     def deadline(self) -> float | None:
-        if not self.draining:
-            return self._begins
-        return self._last_call if self._unsignalled else None
+        return self._last_call if self._order else self._begins
 
     def tick(self, now: float) -> None:
-        if not self.draining and now >= self._begins:
-            self.draining = True
-            for worker in list(self._unsignalled):
-                self.advance(worker)
-        if now >= self._last_call:
-            for worker in list(self._unsignalled):
-                self._signal(worker)
+        if now < self._begins:
+            return
+        self._order = self._order or StopOrder(self._everyone)
+        if self._last_call is not None and now >= self._last_call:
+            self._last_call = None
+            self._order.signal_the_rest()
 
     def observe(self, instance: Instance) -> None:
         run = self.remaining.get(instance)
@@ -76,26 +79,7 @@ class Shutdown:
             if run.forced or instance.phase is Phase.UNKILLABLE:
                 self.killed.append(instance.name)
 
-    def advance(self, worker: Worker) -> None:
-        """Signals the worker if its dependents are gone, and goes on to those it depends on."""
-        candidates = [worker] if self.draining else []
-        while candidates:
-            worker = candidates.pop()
-            if worker not in self._cleared and self._cleared.issuperset(worker.successors):
-                self._signal(worker)
-                if not worker.with_runs:
-                    self._cleared.add(worker)
-                    candidates += worker.predecessors
-
     def hurry(self) -> None:
-        self.draining = True
-        self._unsignalled.clear()
         for instance, run in list(self.remaining.items()):
             run.requested = True
             instance.handle(Event.KILL)
-
-    def _signal(self, worker: Worker) -> None:
-        if worker in self._unsignalled:
-            del self._unsignalled[worker]
-            for instance in list(worker.with_runs):
-                instance.stop()

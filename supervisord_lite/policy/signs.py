@@ -26,7 +26,7 @@ class Signs:
     def beat(self, now: float) -> bool:
         """True if it did more than store the time."""
         watchdog = self._watchdog
-        unusual = not watchdog.armed or watchdog.extended_until
+        unusual = not watchdog.armed or watchdog.extended_until or watchdog.excused
         watchdog.last_beat = watchdog.since = now
         watchdog.excused = watchdog.extended_until = 0.0
         if unusual:
@@ -74,7 +74,7 @@ class Signs:
 
     def set_timeout(self, seconds: float) -> None:
         if self._instance.spec.timeout is not None:
-            self._watchdog.timeout = seconds or None
+            self._watchdog.timeout, self._watchdog.own_timeout = seconds or None, True
         self.beat(self._now())
         self._instance.changed(self._instance)
 
@@ -90,13 +90,15 @@ class Signs:
             return False
         self.close_task(pid, key)
         task = self._watchdog.tasks[pid, key] = Task(pid, name, timeout, self._now())
+        self._watchdog.last_task = task.since
         if timeout:
             self._schedule.wake_by(self._instance, task.deadline - lead(timeout))
         return True
 
     def close_task(self, pid: int, key: str) -> None:
         if (pid, key) in self._watchdog.tasks:
-            self._watchdog.close_task((pid, key), self._now())
+            self._watchdog.last_task = now = self._now()
+            self._watchdog.close_task((pid, key), now)
             self._watch_heartbeat_again()
 
     def process_ended(self, pid: int) -> None:

@@ -35,6 +35,8 @@ class Watchdog:
         "excused",
         "extended_until",
         "last_beat",
+        "last_task",
+        "own_timeout",
         "paced",
         "since",
         "tasks",
@@ -45,17 +47,18 @@ class Watchdog:
         self.timeout = timeout
         # A client that paces itself goes by the timeout at its spawn, whatever has changed since.
         self.advertised = timeout or 0.0
+        self.own_timeout = False  # the run has replaced the configured one
         self.paced = False
         self.armed = False
         self.last_beat: float | None = None
+        self.last_task: float | None = None  # when one was last opened or finished
         self.since = 0.0
         self.excused = 0.0
         self.extended_until = 0.0
         self.tasks: dict[tuple[int, str], Task] = {}
 
     def refresh(self, now: float) -> None:
-        self.since = now
-        self.excused = self.extended_until = 0.0
+        self.since, self.excused = now, 0.0
 
     def restart_all(self, now: float) -> None:
         self.refresh(now)
@@ -83,8 +86,7 @@ class Watchdog:
             self.close_task(key, now)
 
     def close_task(self, key: tuple[int, str], now: float) -> None:
-        task = self.tasks.pop(key, None)
-        if task and task.timeout:
+        if self.tasks.pop(key).timeout:
             self.refresh(now)
 
     def excuse(self, seconds: float) -> bool:
