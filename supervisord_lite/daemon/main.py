@@ -5,13 +5,11 @@ import contextlib
 import gc
 import os
 import signal
-from functools import partial
-from time import monotonic
 from typing import Any
 
 from supervisord_lite import __version__, text
 from supervisord_lite.config.spec import Config
-from supervisord_lite.daemon import repair
+from supervisord_lite.daemon import ending, repair
 from supervisord_lite.daemon.actions import Actions, settled
 from supervisord_lite.daemon.control import ControlServer
 from supervisord_lite.daemon.events import Bus
@@ -21,15 +19,11 @@ from supervisord_lite.daemon.reports import Reports
 from supervisord_lite.daemon.services import services_for
 from supervisord_lite.daemon.supervisor import Supervisor
 from supervisord_lite.errors import UserError
-from supervisord_lite.policy.instance import KILL_WAIT
-from supervisord_lite.policy.shutdown import PARTING_TIME, Shutdown
+from supervisord_lite.policy.effects import Attempt
 from supervisord_lite.system.home import Home
 from supervisord_lite.system.lanes import Destinations
 from supervisord_lite.system.signals import defer, handle_signals
 from supervisord_lite.system.spawn import is_shortage
-from supervisord_lite.system.termination import write_termination_log
-
-_WAITING_REPORT_INTERVAL = 5.0
 
 
 def run(config: Config, log_format: str) -> int:
@@ -92,7 +86,9 @@ class Daemon:
             supervisor.background(self._announce_readiness(list(attempts.values())))
         await self._control.listen_on(control)
         supervisor.background(repair.keep_folders_whole(supervisor, self._control))
-        return await self._finish(await self._wait_for_shutdown())
+        outcome = await ending.see_out(supervisor, self._services, lambda: self._interrupts > 1)
+        self._actions.say_farewell(outcome.exit_code, outcome.killed)
+        return outcome.exit_code
 
     async def _end_leftovers(self) -> None:
         ended, survivors = await self._supervisor.disk.run(self._supervisor.ledger.end_leftovers)
@@ -102,73 +98,11 @@ class Daemon:
             pids = text.listed(map(str, survivors))
             raise UserError(f"processes of an earlier daemon survived SIGKILL: {pids}")
 
-    async def _announce_readiness(self, attempts: list[Any]) -> None:
+    async def _announce_readiness(self, attempts: list[Attempt]) -> None:
         await settled(attempts)
         if not self._supervisor.fleet.shutdown:
             failed = sum(attempt.problem is not None for attempt in attempts)
             self._bus.publish("daemon-ready", started=len(attempts) - failed, failed=failed)
-
-    async def _wait_for_shutdown(self) -> Shutdown:
-        supervisor, begun = self._supervisor, asyncio.Event()
-        self._bus.subscribers.append(lambda _: begun.set() if supervisor.fleet.shutdown else None)
-        while not (shutdown := supervisor.fleet.shutdown):
-            await begun.wait()
-        # The policy ends it sooner. This limit holds even if the policy has a bug.
-        while (left := shutdown.ends + KILL_WAIT + 0.5 - supervisor.clock.now()) > 0:
-            try:
-                await asyncio.wait_for(
-                    supervisor.finished.wait(), min(left, _WAITING_REPORT_INTERVAL)
-                )
-                break
-            except asyncio.TimeoutError:
-                names = text.listed(instance.name for instance in shutdown.remaining)
-                time_left = text.duration(round(shutdown.ends - supervisor.clock.now()))
-                self._bus.publish("still-draining", waiting_for=names, time_left=time_left)
-        return shutdown
-
-    async def _finish(self, shutdown: Shutdown) -> int:
-        supervisor, until = self._supervisor, monotonic() + PARTING_TIME
-        exit_code = shutdown.exit_code or int(not shutdown.finished)
-        for active in list(supervisor.by_token.values()):
-            active.kill()
-            active.close()
-        self._bus.publish(
-            "daemon-exiting",
-            "error" if exit_code else "info",
-            why=shutdown.why,
-            exit_code=exit_code,
-            killed=shutdown.killed or None,
-        )
-        reason = shutdown.why + (
-            f"; killed {text.listed(shutdown.killed)}" if shutdown.killed else ""
-        )
-        path = supervisor.config.daemon.termination_log
-        supervisor.incidents.after_writing(partial(write_termination_log, path, reason))
-        closing = [supervisor.background(service.close()) for service in self._services]
-        if closing:
-            await asyncio.wait(closing, timeout=PARTING_TIME - 0.5)
-        strays = await self._kill_strays(until) if not supervisor.by_token else True
-        if not strays:
-            supervisor.ledger.clear()
-        while supervisor.incidents.is_writing and monotonic() < until:
-            await asyncio.sleep(0.002)
-        # A reader that is slow but still reading may use what is left of the drain.
-        drain_left = 0 if self._interrupts > 1 else shutdown.ends - supervisor.clock.now()
-        await self._destinations.flush(max(until, monotonic() + max(drain_left, 0.1)))
-        self._actions.say_farewell(exit_code, shutdown.killed)
-        return exit_code
-
-    async def _kill_strays(self, until: float) -> bool:
-        """Those that could be traced to no run. True if any are left."""
-        killed: set[int] = set()
-        with contextlib.suppress(OSError):
-            while (strays := self._supervisor.trees.kill_strays()) and monotonic() < until:
-                killed.update(strays)
-                await asyncio.sleep(0.002)
-            if killed:
-                self._bus.publish("strays-killed", "warning", pids=sorted(killed)[:20])
-            return bool(strays)
-        return True
 
     def _on_interrupt(self) -> None:
         self._interrupts += 1

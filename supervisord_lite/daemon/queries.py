@@ -78,7 +78,13 @@ class Queries:
         with contextlib.suppress(OSError):
             words = self._take(line).recv(_LINE_SIZE).decode("latin-1").split()
         active = self._supervisor.by_token.get(words[1]) if len(words) > 1 else None
-        if active and words[0] == "stacks" and len(active.reporters) < MAX_PROCESSES_PER_RUN:
+        has_room = active and len(active.reporters) < MAX_PROCESSES_PER_RUN
+        if (
+            active
+            and words[0] == "stacks"
+            and has_room
+            and not descriptors.is_scarce(line.fileno())
+        ):
             self._add_reporter(active, line, words[2:])
         elif active and words[0] == "outcome" and len(words) == 3:
             self._supervisor.background(self._tell_outcome(active, line, words[2]))

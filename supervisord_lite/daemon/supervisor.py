@@ -31,7 +31,6 @@ from supervisord_lite.system.threads import Pool
 from supervisord_lite.system.trees import Trees
 
 T = TypeVar("T")
-INTERNAL_ERROR = 70
 # A long queue of effects is worked off in slices, with timers and clients in between.
 _TIME_SLICE = 0.005
 
@@ -61,8 +60,9 @@ class Supervisor:
         self.incidents = Incidents(self)
         self.meter = Meter(self)
 
-        # Set once a shutdown has left no run.
-        self.finished = asyncio.Event()
+        # Set once a shutdown has begun, and once it has left no run; both at once by a fault.
+        self.ending, self.finished = asyncio.Event(), asyncio.Event()
+        self.fault: Exception | None = None
         self._settling = False
         self._carried_out = 0
         self._timer: asyncio.TimerHandle | None = None
@@ -77,7 +77,10 @@ class Supervisor:
         return task
 
     def shut_down(self, why: str, exit_code: int = 0) -> None:
-        self.fleet.shut_down(why, exit_code)
+        try:
+            self.fleet.shut_down(why, exit_code)
+        except Exception as error:
+            self._break_down(error)
         self.settle_soon()
 
     def settle_soon(self) -> None:
@@ -91,7 +94,7 @@ class Supervisor:
         self.settle_soon()
         await asyncio.sleep(0)
         awaited = self._carried_out + len(self._effects) + len(self._pressing)
-        while self._carried_out < awaited:
+        while self._carried_out < awaited and not self.fault:
             await asyncio.sleep(0)
 
     def follow_config(self) -> None:
@@ -122,6 +125,8 @@ class Supervisor:
         (self._pressing if pressing else self._effects).append(effect)
 
     def _settle(self, *, tick: bool = False) -> None:
+        if self.fault:
+            return
         self._settling = True
         until = time.monotonic() + _TIME_SLICE
         try:
@@ -132,16 +137,22 @@ class Supervisor:
                 self._carry_out((self._pressing or self._effects).popleft())
                 self.fleet.settle()
             self._set_timer()
-        except Exception as error:  # with the policy in doubt, a hang could go unseen
-            self.bus.report_bug(error)
-            self.fleet.shut_down(f"internal error: {error!r}", INTERNAL_ERROR)
-            self._loop.call_later(0.1, self.settle_soon)
-        finally:
-            self._settling = False
+        except Exception as error:
+            self._break_down(error)
+        self._settling = False
+        if self.fleet.shutdown:
+            self.ending.set()
         if self._effects:
             self.settle_soon()
         elif self.fleet.shutdown and self.fleet.shutdown.finished:
             self.finished.set()
+
+    def _break_down(self, error: Exception) -> None:
+        """With the policy in doubt a hang could go unseen, so the daemon ends without it."""
+        self.bus.report_bug(error)
+        self.fault = error
+        self.ending.set()
+        self.finished.set()
 
     def _set_timer(self) -> None:
         deadline = self.fleet.deadline()
