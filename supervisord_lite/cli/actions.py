@@ -112,7 +112,9 @@ def restart(
 @click.argument("count", metavar="N", type=click.IntRange(min=0))
 @_action
 def scale(connection: Connection, name: str, count: int, wait: bool, as_json: bool) -> None:
-    """Set a worker's number of instances, until its `count` changes in the file.
+    """Set a worker's number of instances.
+
+    That stands until its `count` changes in the file.
 
     \b
     Example:

@@ -15,6 +15,7 @@ from supervisord_lite.errors import UsageError
 from supervisord_lite.policy.effects import Attempt
 from supervisord_lite.policy.fleet import Attempts
 from supervisord_lite.policy.instance import Instance
+from supervisord_lite.policy.machine import Phase
 from supervisord_lite.policy.rollout import Rollout
 from supervisord_lite.policy.run import Run
 
@@ -61,8 +62,7 @@ class Actions:
         return await self._outcome(request, client, self._fleet.start(self._chosen(request)))
 
     async def _stop(self, request: Request, client: Client) -> Answer:
-        attempts = {instance: instance.stop() for instance in self._chosen(request)}
-        return await self._outcome(request, client, attempts)
+        return await self._outcome(request, client, self._fleet.stop(self._chosen(request)))
 
     async def _restart(self, request: Request, client: Client) -> Answer:
         chosen = self._chosen(request)
@@ -170,6 +170,8 @@ class Actions:
         doing = status.why_not_running(self._supervisor, instance) or instance.phase.state
         if (left := status.kill_in(instance, self._supervisor.clock.now())) is not None:
             doing = f"stopping, SIGKILL in {text.duration(math.ceil(left))}"
+        elif instance.phase is Phase.RUNNING and not instance.is_serving:
+            doing = "awaiting its turn to stop"
         return f"{instance.name} ({doing})"
 
     def _result(self, instance: Instance, problem: str | None, ended: Run | None = None) -> Answer:

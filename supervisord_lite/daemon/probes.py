@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _STARTING_INTERVAL = 0.1
 _STARTING_SLOWDOWN = 1.3
+_READINESS_CHECK = 0.5
 # Probes overlap, so that neither a slow answer nor one that never comes costs a healthy run.
 # Unanswered ones are spread over the timeout, which leaves about this many in flight.
 _MOST_AT_ONCE = 4
@@ -34,29 +35,39 @@ def prepare(specs: Iterable[WorkerSpec]) -> None:
 async def keep_probing(active: "ActiveRun", probe: Probe) -> None:
     instance, loop = active.instance, asyncio.get_running_loop()
     flying: set[asyncio.Task[None]] = set()
-    pause = _STARTING_INTERVAL
+    pause = min(_STARTING_INTERVAL, probe.interval)
 
     def is_live() -> bool:
         return instance.run is active.run and instance.phase in LIVE
 
     try:
         while is_live():
-            began = loop.time()
+            began, starting = loop.time(), instance.phase is Phase.STARTING
             patience = active.run.watchdog.timeout or probe.interval * _MOST_AT_ONCE
             flying.add(attempt := active.supervisor.background(_attempt(active, probe, patience)))
             attempt.add_done_callback(flying.discard)
             await asyncio.wait([attempt], timeout=max(probe.interval, patience / _MOST_AT_ONCE))
             if not attempt.done():
                 active.probe_problem = "no answer"
-            pause = (
-                min(pause, probe.interval) if instance.phase is Phase.STARTING else probe.interval
-            )
-            await asyncio.sleep(began + pause - loop.time())
-            pause *= _STARTING_SLOWDOWN
+            if starting and active.probe_problem:
+                await _wait_while_starting(active, began + pause)
+                pause = min(pause * _STARTING_SLOWDOWN, probe.interval)
+            else:
+                await asyncio.sleep(began + probe.interval - loop.time())
     finally:
         if not is_live():  # after a reload, the answers that are on their way still count
             for attempt in flying:
                 attempt.cancel()
+
+
+async def _wait_while_starting(active: "ActiveRun", until: float) -> None:
+    """Once a run has said that it is ready, a failure from before then is out of date."""
+    loop = asyncio.get_running_loop()
+    while active.instance.phase is Phase.STARTING:
+        if (left := until - loop.time()) <= 0:
+            return
+        await asyncio.sleep(min(left, _READINESS_CHECK))
+    active.probe_problem = None
 
 
 async def _attempt(active: "ActiveRun", probe: Probe, patience: float) -> None:

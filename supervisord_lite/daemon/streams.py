@@ -102,7 +102,7 @@ def _last_lines(
         if count <= 0:
             break
         count -= chunk.lines.count(b"\n")
-        if count > 0 and output._recent_size >= RECENT_SIZE and chunk is next(iter(output.recent)):
+        if count > 0 and output.has_forgotten and chunk is next(iter(output.recent)):
             cut_short.append(output)
         if count < 0:
             chunk = chunk._replace(lines=chunk.lines.split(b"\n", -count)[-1])

@@ -1,4 +1,4 @@
-from tests.fleet.support import pids, shell, sleeper, start_all, until
+from tests.fleet.support import background, pids, shell, sleeper, start_all, until
 from tests.harness import wait_for
 
 
@@ -44,6 +44,15 @@ def test_a_dependency_restarts_alone_and_is_started_with_its_dependent(box):
     assert pids(box)["web:0"] == before["web:0"]
     box.request("stop", targets=["all"])
     assert box.svctl("start", "web").stdout.count("running") == 2
+
+
+def test_stop_signals_a_dependency_once_its_dependents_are_gone(box):
+    web = shell(f"trap '{until('go')}; exit' TERM; tell READY=1; idle", depends_on="db")
+    start_all(box, {"db": sleeper(), "web": web})
+    with background(box, "stop", "all") as stop:
+        assert "db:0 (awaiting its turn to stop)" in stop.stderr.readline()
+        box.write("go", "")
+        assert sorted(stop.stdout) == ["db:0: stopped\n", "web:0: stopped\n"]
 
 
 def test_a_stuck_dependent_leaves_its_dependency_time_to_stop(box):

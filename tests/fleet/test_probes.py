@@ -91,6 +91,16 @@ def test_probes_that_are_never_answered_do_not_keep_out_the_next(box, site):
     assert box.wait_status("web:0", lambda row: row["heartbeat_age"] < 1)["pid"] == before["web:0"]
 
 
+def test_a_run_that_says_it_is_ready_is_probed_again_at_once(box):
+    check = ["sh", "-c", f"[ -e up ] || {{ touch asked; {until('late')}; exit 1; }}"]
+    script = f"{until('asked')}; touch up; tell READY=1; idle"
+    box.start({"web": shell(script, probe={"exec": check, "interval": "10m"})})
+    box.wait_state("web:0")
+    box.write("late", "")
+    probed = box.wait_status("web:0", lambda row: row["heartbeat_age"] is not None)
+    assert probed["probe_problem"] is None
+
+
 def test_a_slow_answer_counts_across_a_reload(box):
     # Only the first probe can ever succeed.
     slow = ["sh", "-c", f"mkdir asked && {until('answer')}"]

@@ -146,7 +146,7 @@ def test_an_idle_worker_lives_a_hung_task_dies_and_a_slow_one_finishes(box, reci
     box.write("go", "")
     assert box.daemon.wait(PATIENCE) == 0
     assert box.lines("diary") == ["began", "finished"]
-    assert order_of(box, "stopping", "stopped") == [
-        (kind, each) for each in (instance, "redis:0") for kind in ("stopping", "stopped")
+    assert order_of(box, "stopping", "ended") == [
+        (kind, each) for each in (instance, "redis:0") for kind in ("stopping", "ended")
     ]
     assert len(box.events("incident")) == 1
