@@ -348,7 +348,7 @@ def _await_chain(waiter: Any) -> list[FrameType]:
             break
         frames += own
         future = getattr(waiter, "_fut_waiter", None)
-        awaited = [future, *getattr(future, "_children", ())]
+        awaited: list[Any] = [future, *getattr(future, "_children", ())]
         if own[-1].f_globals.get("__name__") in ("asyncio.tasks", "asyncio.taskgroups"):
             names = own[-1].f_locals
             awaited += [names.get("fut"), *names.get("fs", ())]
