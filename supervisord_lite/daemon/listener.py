@@ -1,13 +1,14 @@
 """Turns one run's messages into the signs that the policy knows."""
 
 import asyncio
+import contextlib
 import os
 from typing import TYPE_CHECKING
 
 from supervisord_lite.policy.run import Run
 from supervisord_lite.policy.signs import Signs
 from supervisord_lite.policy.watchdog import MAX_OPEN_TASKS
-from supervisord_lite.system import descriptors, messages
+from supervisord_lite.system import descriptors, libc, messages, procfs
 from supervisord_lite.system.messages import Malformed
 
 if TYPE_CHECKING:
@@ -22,8 +23,9 @@ class Listener:
     def __init__(self, supervisor: "Supervisor", name: str, run: Run, signs: Signs) -> None:
         self._supervisor, self._name, self._run, self._signs = supervisor, name, run, signs
         self._now = supervisor.clock.now
-        # A pidfd for each child that has opened a task, to hear of its end.
-        self._task_owners: dict[int, int] = {}
+        # A pidfd for each child that has opened a task, to hear of its end. Without one,
+        # its tasks still count, and end when it says so or at their deadlines.
+        self._task_owners: dict[int, int | None] = {}
 
     def beat(self) -> None:
         if self._signs.beat(self._now()):
@@ -33,7 +35,7 @@ class Listener:
         """`sender` is None on the pipe, and 0 for one outside our pid namespace."""
         try:
             fields = messages.parse(message)
-            # As in systemd, the lines' order does not matter, and a beat cancels an extension.
+            # The lines' order does not matter. A beat cancels only an earlier message's extension.
             if len(fields) > 1:
                 fields.sort(key=lambda field: _ORDER.get(field[0], 0))
             for key, value in fields:
@@ -86,19 +88,28 @@ class Listener:
 
     def _open_task(self, key: str, timeout: float | None, name: str, sender: int | None) -> None:
         pid = self._owner(key, sender)
-        if pid != self._run.pid and pid not in self._task_owners:
-            if len(self._task_owners) >= MAX_PROCESSES_PER_RUN:
-                raise Malformed(f"more than {MAX_PROCESSES_PER_RUN} processes have opened tasks")
-            try:
-                descriptors.note(watch := os.pidfd_open(pid))
-            except ProcessLookupError:
-                return  # the task has ended with its process
-            except OSError as error:
-                raise Malformed(f"cannot watch process {pid}: {error.strerror}") from None
-            self._task_owners[pid] = watch
-            asyncio.get_running_loop().add_reader(watch, self._process_ended, pid)
+        if pid != self._run.pid and pid not in self._task_owners and not self._watch(pid):
+            return  # the task has ended with its process
         if not self._signs.open_task(pid, key, name, timeout):
             raise Malformed(f"more than {MAX_OPEN_TASKS} tasks are open")
+
+    def _watch(self, pid: int) -> bool:
+        """False if it is gone."""
+        for each in [each for each, watch in self._task_owners.items() if watch is None]:
+            if procfs.session_of(each) is None:
+                self._process_ended(each)
+        if len(self._task_owners) >= MAX_PROCESSES_PER_RUN:
+            raise Malformed(f"more than {MAX_PROCESSES_PER_RUN} processes have opened tasks")
+        if procfs.session_of(pid) is None:
+            return False
+        self._task_owners[pid] = None
+        with contextlib.suppress(OSError):
+            if descriptors.is_scarce(watch := libc.watch_process(pid)):
+                os.close(watch)
+            else:
+                self._task_owners[pid] = watch
+                asyncio.get_running_loop().add_reader(watch, self._process_ended, pid)
+        return True
 
     def _process_ended(self, pid: int) -> None:
         self._forget(pid)
@@ -106,8 +117,15 @@ class Listener:
         self._supervisor.settle_soon()
 
     def _forget(self, pid: int) -> None:
-        asyncio.get_running_loop().remove_reader(self._task_owners[pid])
-        os.close(self._task_owners.pop(pid))
+        if (watch := self._task_owners.pop(pid)) is not None:
+            asyncio.get_running_loop().remove_reader(watch)
+            os.close(watch)
 
 
-_ORDER = {"STOPPING": -2, "X_SV_READY": -1, "WATCHDOG": 1, "WATCHDOG_USEC": 2}
+_ORDER = {
+    "STOPPING": -2,
+    "X_SV_READY": -1,
+    "WATCHDOG": 1,
+    "WATCHDOG_USEC": 2,
+    "EXTEND_TIMEOUT_USEC": 3,
+}

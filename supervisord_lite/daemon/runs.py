@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import os
 import signal
 from functools import partial
@@ -16,7 +17,7 @@ from supervisord_lite.policy.instance import Instance
 from supervisord_lite.policy.machine import Event
 from supervisord_lite.policy.run import Run
 from supervisord_lite.policy.signs import Signs
-from supervisord_lite.system import channels, environment, procfs, spawn
+from supervisord_lite.system import channels, descriptors, environment, procfs, spawn
 from supervisord_lite.system.channels import Channel
 from supervisord_lite.system.ledger import Entry
 from supervisord_lite.system.output import Stream
@@ -27,6 +28,8 @@ from supervisord_lite.system.trees import Tree
 if TYPE_CHECKING:
     from supervisord_lite.daemon.examination import Examination
     from supervisord_lite.daemon.supervisor import Supervisor
+
+_MOST_CHANNELS = 4
 
 
 class Launched(NamedTuple):
@@ -89,6 +92,8 @@ class ActiveRun:
         """Those of a deleted folder stay open, for clients that are connected to them."""
         channel.listen(self.supervisor.switchboard, self.listener)
         self.channels.append(channel)
+        if len(self.channels) > _MOST_CHANNELS:
+            self.channels.pop(1).close()  # most clients connect once, to the first
 
     def close(self) -> None:
         for part in (self._streams, self.channels, list(self.reporters.values())):
@@ -121,6 +126,8 @@ class ActiveRun:
                 always.callback(os.close, writer)
                 readers.append(reader)
                 writers.append(writer)
+            if descriptors.is_scarce(writers[-1]):
+                raise OSError(errno.EMFILE, "the daemon is at its limit of open files (ulimit -n)")
             self.tree.marks.append(pipe := procfs.pipe_mark(readers[0]))
             # Written first, in case we are killed between the spawn and knowing its pid.
             entry = Entry(self.run.id, pipe, spec.stop_signal, spec.drain_timeout)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import sys
+from time import monotonic
 from typing import Protocol
 
 from supervisord_lite.system import descriptors
@@ -16,18 +17,31 @@ TOKEN_LENGTH = 24
 # along, which is all that BARRIER=1 asks for.
 _CREDENTIALS = socket.CMSG_SPACE(12)
 _PIPE_READ = 4096
-# More than can be queued on any usual host. Past it, the run is flooding rather than behind.
-_MOST_QUEUED = 1024
+# More reads than can be queued on any usual host. Past them, the run is flooding, not behind.
+_MOST_SOCKET_READS, _MOST_PIPE_READS = 1024, 17
 _LONGEST_PAUSE = 0.05
+# The socket holds 11 messages, and most sd_notify libraries then wait. So a channel is batched only
+# while fewer beats than this come in one pause.
+_BURST = 5
 
 
 def new_token() -> str:
     return os.urandom(TOKEN_LENGTH // 2).hex()
 
 
+def _passing_name() -> str:
+    return f"{new_token()}.new"
+
+
+def is_ours(name: str) -> bool:
+    """Whether a name in the channels' folder is of the kind that we make."""
+    token = name.partition(".")[0]
+    return len(token) == TOKEN_LENGTH and not token.strip("0123456789abcdef")
+
+
 def bind(kind: int, folder: int, name: str, mode: int) -> socket.socket:
     """Binds under a passing name, as /proc/net/unix shows that one to everybody."""
-    passing = f"new-{os.urandom(6).hex()}"
+    passing = _passing_name()
     bound = socket.socket(socket.AF_UNIX, kind | socket.SOCK_NONBLOCK)
     try:
         os.fchmod(bound.fileno(), 0o600)  # the file takes this mode
@@ -38,6 +52,19 @@ def bind(kind: int, folder: int, name: str, mode: int) -> socket.socket:
         bound.close()
         raise
     return bound
+
+
+def _make_pipe(folder: int, name: str) -> int:
+    """Moved into place, over any plain file that a shell's `>` has made in its absence."""
+    os.mkfifo(passing := _passing_name(), 0o600, dir_fd=folder)
+    try:
+        os.chmod(passing, 0o666, dir_fd=folder)
+        os.rename(passing, name, src_dir_fd=folder, dst_dir_fd=folder)
+    except OSError:
+        unlink(folder, passing)
+        raise
+    # Open for writing too, so that it never reads as ended between two writers.
+    return os.open(name, os.O_RDWR | os.O_NONBLOCK, dir_fd=folder)
 
 
 def unlink(folder: int, token: str) -> None:
@@ -66,24 +93,32 @@ class Switchboard:
 
 
 class Channel:
-    __slots__ = ("_beats_in_a_row", "_board", "_lines", "_listener", "_pipe", "_poller", "_socket")
+    __slots__ = (
+        "_board",
+        "_burst",
+        "_calm_beats",
+        "_last_beat",
+        "_lines",
+        "_listener",
+        "_pipe",
+        "_poller",
+        "_socket",
+    )
 
     def __init__(self, folder: int, token: str) -> None:
         """Touches the disk, so it is for threads."""
         self._socket = bind(socket.SOCK_DGRAM, folder, token, 0o666)
         try:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-            os.mkfifo(token + PIPE_SUFFIX, dir_fd=folder)
-            # Open for writing too, so that it never reads as ended between two writers.
-            self._pipe = os.open(token + PIPE_SUFFIX, os.O_RDWR | os.O_NONBLOCK, dir_fd=folder)
+            self._pipe = _make_pipe(folder, token + PIPE_SUFFIX)
         except OSError:
             self._socket.close()
             unlink(folder, token)
             raise
-        os.fchmod(self._pipe, 0o666)
         descriptors.note(self._pipe)
         self._lines = Lines()
-        self._beats_in_a_row = 0
+        self._calm_beats = self._burst = 0
+        self._last_beat = 0.0
         self._poller: Poller | None = None
 
     def listen(self, board: Switchboard, listener: Listener) -> None:
@@ -91,8 +126,9 @@ class Channel:
         self._move_to(board.prompt)
 
     def catch_up(self) -> None:
-        for read in (self._read_socket, self._read_pipe):
-            for _ in range(_MOST_QUEUED):
+        reads = ((self._read_socket, _MOST_SOCKET_READS), (self._read_pipe, _MOST_PIPE_READS))
+        for read, most in reads:
+            for _ in range(most):
                 if not read():
                     break
 
@@ -116,8 +152,8 @@ class Channel:
             message, extras, _, _ = self._socket.recvmsg(MAX_MESSAGE_SIZE + 1, _CREDENTIALS)
         except BlockingIOError:
             return False
-        if message == BEAT and self._beats_in_a_row > 1:
-            self._listener.beat()
+        if message == BEAT:
+            self._beat()
         else:
             self._deliver(message, int.from_bytes(extras[0][2][:4], sys.byteorder) if extras else 0)
         return True
@@ -131,7 +167,7 @@ class Channel:
         for message in self._lines.feed(data, more_may_follow=len(data) == _PIPE_READ):
             if isinstance(message, Malformed):
                 self._listener.malformed(message)
-            elif not message == previous == BEAT:
+            elif message != previous:  # saying it again changes nothing
                 self._deliver(message, None)
             previous = message
         if len(data) == _PIPE_READ:  # its writer may be waiting for room
@@ -140,14 +176,25 @@ class Channel:
 
     def _deliver(self, message: bytes, sender: int | None) -> None:
         if message.rstrip(b"\n") == BEAT:
-            self._beats_in_a_row += 1
-            if self._beats_in_a_row == 2:
-                self._move_to(self._board.batched)
-            self._listener.beat()
+            self._beat()
         else:
             self._hurry()
             self._listener.message(message, sender)
 
+    def _beat(self) -> None:
+        now, batched = monotonic(), self._board.batched
+        if now - self._last_beat > batched.pause / _BURST:
+            self._burst = 0
+            self._calm_beats += 1
+            if self._calm_beats == 3:
+                self._move_to(batched)
+        else:
+            self._burst += 1
+            if self._burst == _BURST:
+                self._hurry()
+        self._last_beat = now
+        self._listener.beat()
+
     def _hurry(self) -> None:
-        self._beats_in_a_row = 0
+        self._calm_beats = 0
         self._move_to(self._board.prompt)

@@ -11,19 +11,22 @@ class Clock:
     """SIGSTOP, a cgroup freezer or a paused machine may stop the workers too.
 
     Nothing says when a freeze began. So while any deadline is pending the loop wakes now and then,
-    and if it wakes late, all the time since it last looked is left out.
+    and if it wakes late, all the time since it last looked is left out. A loop that is late again
+    and again is starved rather than frozen: its naps then count, or no deadline would ever come.
     """
 
     def __init__(self) -> None:
         self._frozen = 0.0
         self._last_look = monotonic()
-        self._overdue_at = float("inf")
+        self._wake = self._overdue_at = float("inf")
+        self._is_late = self._was_late = False
 
     def now(self) -> float:
         real = monotonic()
         if real > self._overdue_at:
-            self._frozen += real - self._last_look
-            self._overdue_at = real + _TOLERANCE
+            self._frozen += real - max(self._last_look, self._wake if self._was_late else 0)
+            self._overdue_at = max(real, self._wake) + _TOLERANCE
+            self._is_late = True
         self._last_look = real
         return real - self._frozen
 
@@ -31,7 +34,8 @@ class Clock:
         """The monotonic time at which the loop must wake, on its way to `deadline`."""
         left = max(deadline - self.now(), 0)
         wake = self._last_look + min(left, max(_SHORTEST_NAP, min(left / 4, _LONGEST_NAP)))
-        self._overdue_at = wake + _TOLERANCE
+        self._wake, self._overdue_at = wake, wake + _TOLERANCE
+        self._was_late, self._is_late = self._is_late, False
         return wake
 
     def rest(self) -> None:
@@ -41,4 +45,4 @@ class Clock:
     def continued(self) -> None:
         """SIGCONT tells of a freeze even if it ended before the loop was due."""
         if self._overdue_at != float("inf"):
-            self._overdue_at = 0.0
+            self._overdue_at, self._was_late = 0.0, False

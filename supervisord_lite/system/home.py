@@ -27,6 +27,7 @@ class Folder:
     def __init__(self, path: str, mode: int) -> None:
         self.path = path
         self.descriptor = paths.open_folder(path, mode)
+        self._owner = os.fstat(self.descriptor).st_uid
         self._lock: int | None = None
 
     def lock(self) -> None:
@@ -40,18 +41,23 @@ class Folder:
         return os.path.sameopenfile(self.descriptor, other.descriptor)
 
     def is_intact(self) -> bool:
-        try:
-            on_disk = os.stat(f"{self.path}/{_LOCK}")
-        except OSError:
-            return False
-        return self._lock is None or os.path.samestat(on_disk, os.fstat(self._lock))
+        if self._lock is None:
+            return _leads_to(self.path, self.descriptor)
+        return _leads_to(f"{self.path}/{_LOCK}", self._lock)
 
     def renew(self, mode: int) -> None:
         """After a deletion. The descriptor keeps its number, as other threads may be using it."""
-        _replace(self.descriptor, paths.open_folder(self.path, mode))
-        if (old := self._lock) is not None:
-            self.lock()
-            os.close(old)
+        fresh = Folder(self.path, mode)
+        try:
+            if os.fstat(fresh.descriptor).st_uid not in (self._owner, os.geteuid()):
+                raise UserError(f"another user has made {self.path}")
+            if self._lock is not None:
+                fresh.lock()  # first: if another daemon has moved in, nothing there is ours
+                os.close(self._lock)
+                self._lock = fresh._lock
+            os.dup2(fresh.descriptor, self.descriptor, inheritable=False)
+        finally:
+            os.close(fresh.descriptor)
 
 
 class Home:
@@ -90,20 +96,26 @@ class Home:
         finally:
             os.close(private)
 
+    def is_intact(self) -> bool:
+        folders = self.runtime.is_intact() and self.state.is_intact()
+        return folders and _leads_to(self.channels_path, self.channels)
+
     def renew(self) -> None:
         """Makes again whatever has been deleted."""
         for folder, mode in ((self.runtime, 0o711), (self.state, 0o700)):
             if not folder.is_intact():
                 folder.renew(mode)
-        with paths.reach(self.channels_path) as place:
-            _replace(self.channels, paths.open_own_folder(place.name, 0o711, place.folder))
+        fresh = _open_own_folder(self.channels_path)
+        os.dup2(fresh, self.channels, inheritable=False)
+        os.close(fresh)
 
     def clean_up(self) -> None:
         with contextlib.suppress(OSError):
             os.unlink(CONTROL_SOCKET, dir_fd=self.runtime.descriptor)
         with contextlib.suppress(OSError):
             self._empty_channels()
-            os.rmdir(self.channels_path)
+            if _leads_to(self.channels_path, self.channels):
+                os.rmdir(self.channels_path)
 
     def _open_channels(self) -> tuple[str, int]:
         """In runtime_dir, unless workers could not reach a socket there."""
@@ -114,9 +126,8 @@ class Home:
             usual = f"{PRODUCT}-{zlib.crc32(os.fsencode(inside)):08x}"
             for name in (usual, f"{PRODUCT}-{os.urandom(8).hex()}"):
                 for base in ("/run", "/dev/shm", "/tmp"):
-                    with contextlib.suppress(OSError), paths.reach(f"{base}/{name}") as place:
-                        if place.name == name:
-                            return place.path, paths.open_own_folder(name, 0o711, place.folder)
+                    with contextlib.suppress(OSError):
+                        return f"{base}/{name}", _open_own_folder(f"{base}/{name}")
         try:
             if not fits:
                 raise OSError(0, "the path is too long for a socket")
@@ -127,7 +138,7 @@ class Home:
             ) from None
 
     def _empty_channels(self) -> None:
-        for name in os.listdir(self.channels):
+        for name in filter(channels.is_ours, os.listdir(self.channels)):
             with contextlib.suppress(OSError):
                 os.unlink(name, dir_fd=self.channels)
 
@@ -188,6 +199,19 @@ def _open_to_all(path: str) -> bool:
     return all(os.stat(folder).st_mode & 0o001 for folder in folders)
 
 
-def _replace(descriptor: int, fresh: int) -> None:
-    os.dup2(fresh, descriptor, inheritable=False)
-    os.close(fresh)
+def _open_own_folder(path: str) -> int:
+    """Never through a symlink in its place."""
+    above, name = os.path.split(path)
+    with paths.reach(above) as place:
+        parent = place.open(os.O_PATH | os.O_DIRECTORY)
+    try:
+        return paths.open_own_folder(name, 0o711, parent)
+    finally:
+        os.close(parent)
+
+
+def _leads_to(path: str, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), os.fstat(descriptor))
+    except OSError:
+        return False

@@ -29,6 +29,7 @@ class Writer(Protocol):
 
 
 Entry = tuple[Sink, Writer, bytes]
+Loss = tuple[Writer, bytes, str]
 
 
 class Lane:
@@ -81,31 +82,36 @@ class Lane:
             self._batch, self._batch_size = [], 0
             self._thread.submit(partial(_write, batch), partial(self._written, batch))
 
-    def _written(self, batch: list[Entry], failures: dict[Sink, str] | Exception) -> None:
+    def _written(self, batch: list[Entry], losses: list[Loss] | Exception) -> None:
         self._finished += 1
         self._submit()
-        for sink, writer, data in batch:
+        for _, writer, data in batch:
             self.pending -= len(data) + _ENTRY_COST
             writer.pending -= len(data) + _ENTRY_COST
-            if not isinstance(failures, Exception) and sink in failures:
-                writer.lost(data, failures[sink])
+        for writer, data, why in [] if isinstance(losses, Exception) else losses:
+            writer.lost(data, why)
         for writer in {writer: None for _, writer, _ in batch}:
             writer.written()
-        must_succeed(failures)
+        must_succeed(losses)
 
 
-def _write(batch: list[Entry]) -> dict[Sink, str]:
-    by_sink: dict[Sink, list[bytes]] = {}
-    for sink, _, data in batch:
-        by_sink.setdefault(sink, []).append(data)
-    failures = {}
-    for sink, pieces in by_sink.items():
+def _write(batch: list[Entry]) -> list[Loss]:
+    by_sink: dict[Sink, list[Entry]] = {}
+    for entry in batch:
+        by_sink.setdefault(entry[0], []).append(entry)
+    losses: list[Loss] = []
+    for sink, entries in by_sink.items():
+        before = sink.written
         try:
-            sink.write(b"".join(pieces))
+            sink.write(b"".join([data for _, _, data in entries]))
         except OSError as error:
             where = f"{sink.path}: " if isinstance(sink, LogFile) else ""
-            failures[sink] = f"{where}{error.strerror}"
-    return failures
+            taken = sink.written - before
+            for _, writer, data in entries:
+                if taken < len(data):
+                    losses.append((writer, data[taken:], f"{where}{error.strerror}"))
+                taken = max(taken - len(data), 0)
+    return losses
 
 
 class Destination:

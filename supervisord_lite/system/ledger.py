@@ -53,11 +53,16 @@ class Ledger:
         with contextlib.suppress(OSError):
             os.ftruncate(self._file, 0)
 
+    def is_intact(self) -> bool:
+        return os.fstat(self._file).st_nlink > 0
+
     def renew(self) -> None:
         """After a deletion: what we still hold open is copied to a new file."""
         fresh = paths.open_own(_NAME, os.O_RDWR | os.O_CREAT, self._folder)
-        os.pwrite(fresh, self._content(), 0)
-        os.dup2(fresh, self._file, inheritable=False)
+        if not os.path.sameopenfile(fresh, self._file):
+            with contextlib.suppress(OSError):
+                os.pwrite(fresh, self._content(), 0)
+            os.dup2(fresh, self._file, inheritable=False)
         os.close(fresh)
 
     def end_leftovers(self) -> Leftovers:

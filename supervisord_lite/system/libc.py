@@ -5,6 +5,7 @@ import os
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _PR_SET_CHILD_SUBREAPER = 36
+_PIDFD_OPEN = 434
 _IN_MOVED_FROM, _IN_DELETE, _IN_DELETE_SELF, _IN_MOVE_SELF = 0x40, 0x200, 0x400, 0x800
 
 
@@ -16,6 +17,11 @@ def _checked(result: int) -> int:
 
 def become_subreaper() -> None:
     _checked(_libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))))
+
+
+def watch_process(pid: int) -> int:
+    """A descriptor that turns readable at its end. Portable Python builds lack os.pidfd_open."""
+    return _checked(_libc.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0))))
 
 
 def watch_removals(folders: list[str]) -> int:

@@ -5,7 +5,8 @@ import re
 MAX_MESSAGE_SIZE = 4096
 BEAT = b"WATCHDOG=1"
 _LONGEST_TIME = 10**15  # in microseconds; anything longer is as good as for ever
-_WHOLE_WITHOUT_NEWLINE = (BEAT, b"READY=1")
+_WHOLE = rb"WATCHDOG=1|READY=1"  # these are understood even without their newline
+_ONLY_WHOLE = re.compile(b"(?:%s)+" % _WHOLE)
 _NEW_MESSAGE = re.compile(rb"(WATCHDOG|READY|STOPPING|STATUS|EXTEND_TIMEOUT|X_SV_)\w*=")
 
 
@@ -49,20 +50,21 @@ def claimed_pid(key: str) -> int | None:
 class Lines:
     """Cuts what arrives on a pipe into messages. A half-written one does not spoil the next."""
 
-    __slots__ = ("_unfinished",)
+    __slots__ = ("_cut_by_us", "_unfinished")
 
     def __init__(self) -> None:
         self._unfinished = b""
+        self._cut_by_us = False
 
     def feed(self, data: bytes, *, more_may_follow: bool) -> list[bytes | Malformed]:
         """`more_may_follow` says that `data` was cut by our buffer's size, not by its writer."""
         messages: list[bytes | Malformed] = []
-        if self._unfinished and _NEW_MESSAGE.match(data):
+        if self._unfinished and not self._cut_by_us and _NEW_MESSAGE.match(data):
             messages.append(Malformed("half-written: a line on the pipe ends with a newline"))
             self._unfinished = b""
         *lines, rest = (self._unfinished + data).split(b"\n")
-        if rest in _WHOLE_WITHOUT_NEWLINE and not more_may_follow:
-            lines.append(rest)
+        if rest and not more_may_follow and _ONLY_WHOLE.fullmatch(rest):
+            lines += re.findall(_WHOLE, rest)
             rest = b""
-        self._unfinished = rest[: MAX_MESSAGE_SIZE + 1]
+        self._unfinished, self._cut_by_us = rest[: MAX_MESSAGE_SIZE + 1], more_may_follow
         return messages + [line for line in lines if line]

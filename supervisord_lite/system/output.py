@@ -76,7 +76,17 @@ class Outputs:
 class InstanceOutput:
     """Outlives the runs: their destination, the most recent lines, and the count of lost ones."""
 
-    __slots__ = ("_recent_size", "dropped", "name", "outputs", "recent", "route", "streams", "to")
+    __slots__ = (
+        "_recent_size",
+        "dropped",
+        "has_forgotten",
+        "name",
+        "outputs",
+        "recent",
+        "route",
+        "streams",
+        "to",
+    )
 
     def __init__(self, outputs: Outputs, name: str) -> None:
         self.outputs = outputs
@@ -86,6 +96,7 @@ class InstanceOutput:
         self.streams: list[Stream] = []
         self.recent: deque[Chunk] | tuple[()] = ()  # most of a large fleet's cost, so made late
         self._recent_size = 0
+        self.has_forgotten = False
         self.dropped = 0
 
     def direct(self, route: Route | None) -> None:
@@ -104,12 +115,14 @@ class InstanceOutput:
         for follower in self.outputs.followers:
             follower(self.name, chunk)
         if len(chunk.lines) > RECENT_SIZE:
+            self.has_forgotten = True
             first = chunk.lines.find(b"\n", -RECENT_SIZE, -1) + 1
             chunk = Chunk(chunk.time, chunk.run, chunk.lines[first or -RECENT_SIZE :])
         recent = self.recent = self.recent or deque()
         recent.append(chunk)
         self._recent_size += len(chunk.lines) + _ENTRY_COST
         while self._recent_size - len(recent[0].lines) - _ENTRY_COST >= RECENT_SIZE:
+            self.has_forgotten = True
             self._recent_size -= len(recent.popleft().lines) + _ENTRY_COST
 
     def tail(self, run: str, size: int) -> str:

@@ -24,19 +24,28 @@ class Place(NamedTuple):
 
     def open(self, flags: int, mode: int = 0o600) -> int:
         if flags & os.O_CREAT and not os.access(self.name, os.F_OK, dir_fd=self.folder):
-            _check_owner(self.path, self.link_owners, os.fstat(self.folder))
+            self.check_folder()
         # Non-blocking, as the name may be a planted FIFO.
         flags |= os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
         opened = os.open(self.name, flags, mode, dir_fd=self.folder)
         try:
-            self._check(os.fstat(opened), os.fstat(self.folder))
+            self._check(os.fstat(opened), os.fstat(self.folder), flags)
         except OSError:
             os.close(opened)
             raise
         return opened
 
-    def _check(self, file: os.stat_result, folder: os.stat_result) -> None:
+    def check_folder(self) -> None:
+        """Raises unless names may be made, moved and removed here."""
+        _check_owner(self.path, self.link_owners, os.fstat(self.folder))
+
+    def _check(self, file: os.stat_result, folder: os.stat_result, flags: int) -> None:
         _check_owner(self.path, self.link_owners, file, folder)
+        shared = folder.st_mode & stat.S_ISVTX and folder.st_mode & 0o002
+        if flags & os.O_CREAT and shared and file.st_uid not in (0, os.geteuid(), folder.st_uid):
+            raise _refusal(
+                self.path, f"user {file.st_uid} made it, in a folder that is open to all"
+            )
         others_write = folder.st_uid != 0 or folder.st_mode & 0o022
         linked = file.st_nlink > 1 and not stat.S_ISDIR(file.st_mode)
         own_file = file.st_uid == folder.st_uid != 0
@@ -88,7 +97,7 @@ def open_folder(path: str, mode: int) -> int:
     """Makes it with `mode` if it is missing. An existing one keeps the mode that it has."""
     with reach(path, make_folders=0o755) as place:
         if not os.access(place.name, os.F_OK, dir_fd=place.folder):
-            _check_owner(path, place.link_owners, os.fstat(place.folder))
+            place.check_folder()
             make_folder(place.name, mode, place.folder)
         return place.open(os.O_RDONLY | os.O_DIRECTORY)
 

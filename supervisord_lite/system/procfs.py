@@ -3,9 +3,11 @@
 import contextlib
 import os
 import signal
+import time
 from typing import NamedTuple
 
 _HAS_CHILDREN_FILES = os.path.exists("/proc/thread-self/children")
+_EXEC_WAITS = 40
 
 
 class Stat(NamedTuple):
@@ -26,11 +28,11 @@ def read(path: str) -> bytes:
 
 def stat(pid: int) -> Stat | None:
     fields = read(f"/proc/{pid}/stat").rpartition(b") ")[2].split()
-    return (
-        Stat(fields[0].decode(), int(fields[1]), int(fields[3]), int(fields[19]))
-        if fields
-        else None
-    )
+    if not fields:
+        return None
+    # The state is the first thread's, which may have ended while the others work on.
+    state = "S" if fields[0] == b"Z" and int(fields[17]) > 1 else fields[0].decode()
+    return Stat(state, int(fields[1]), int(fields[3]), int(fields[19]))
 
 
 def entries(folder: str) -> list[int]:
@@ -41,20 +43,35 @@ def entries(folder: str) -> list[int]:
         return []
 
 
-def children(pid: int, *, of_main_thread: bool = False) -> list[int]:
+def children(pid: int) -> list[int]:
     if not _HAS_CHILDREN_FILES:
         return [each for each in entries("/proc") if (s := stat(each)) and s.parent == pid]
-    threads = [pid] if of_main_thread else entries(f"/proc/{pid}/task")
+    threads = entries(f"/proc/{pid}/task")
     return [int(each) for t in threads for each in read(f"/proc/{pid}/task/{t}/children").split()]
 
 
+class MainThreadChildren:
+    """Held open, so that the end of a run is seen even when no descriptor is left."""
+
+    def __init__(self) -> None:
+        path = f"/proc/self/task/{os.getpid()}/children"
+        self._file = open(path, "rb", buffering=0) if _HAS_CHILDREN_FILES else None  # noqa: SIM115
+
+    def __call__(self) -> list[int]:
+        if not self._file:
+            return children(os.getpid())
+        self._file.seek(0)
+        return [int(each) for each in self._file.readall().split()]
+
+
 def family(roots: list[int], most: int = 1 << 22) -> list[int]:
-    """The roots and their descendants, parents first."""
+    """The roots and their descendants, parents first; fewer if we are out of descriptors."""
     found = list(roots)
-    for pid in found:
-        if len(found) >= most:
-            break
-        found += children(pid)
+    with contextlib.suppress(OSError):
+        for pid in found:
+            if len(found) >= most:
+                break
+            found += children(pid)
     return found[:most]
 
 
@@ -63,6 +80,15 @@ def session_of(pid: int) -> int | None:
         return os.getsid(pid)
     except OSError:
         return None
+
+
+def wait_out_exec(pid: int) -> None:
+    """For threads. In the middle of an exec, a process shows no environment."""
+    for _ in range(_EXEC_WAITS):
+        found = stat(pid)
+        if not found or found.state not in "RD" or read(f"/proc/{pid}/environ"):
+            return
+        time.sleep(0.005)
 
 
 def marks(pid: int) -> list[str]:

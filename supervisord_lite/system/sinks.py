@@ -16,6 +16,9 @@ MAX_LINE = 8 << 20
 
 
 class Sink(Protocol):
+    # Bytes taken so far, which tells how much of a failed write got through.
+    written: int
+
     def write(self, data: bytes) -> None: ...
 
 
@@ -36,7 +39,7 @@ class Inherited:
         self.is_terminal = os.isatty(descriptor)
         self.is_journal = os.environ.get("JOURNAL_STREAM") == f"{found.st_dev}:{found.st_ino}"
         self.has_reader = self._is_pipe or self.is_terminal or stat.S_ISSOCK(found.st_mode)
-        self._written = 0
+        self.written = 0
 
     def write(self, data: bytes) -> None:
         # In small pieces, so that a slow reader can be told from one that has stopped.
@@ -49,12 +52,12 @@ class Inherited:
                 select.select([], [self._descriptor], [])
             else:
                 rest = rest[count:]
-                self._written += count
+                self.written += count
 
     def progress(self) -> tuple[int, int]:
         """Changes whenever the reader takes anything."""
         request = termios.FIONREAD if self._is_pipe else termios.TIOCOUTQ
-        return self._written, queued_bytes(self._descriptor, request) if self.has_reader else 0
+        return self.written, queued_bytes(self._descriptor, request) if self.has_reader else 0
 
 
 class LogFile:
@@ -64,6 +67,8 @@ class LogFile:
         self.path = path
         self.max_size = 0
         self.backups = 0
+        self.written = 0
+        self._keep_open = True
         self._descriptor: int | None = None
         self._opened: os.stat_result | None = None
         self._mid_line = False
@@ -74,6 +79,7 @@ class LogFile:
         try:
             if self._torn:
                 size += self._append(memoryview(b"\n"))
+                self.written -= 1  # ours, not the writer's
             start = 0
             while start < len(data):
                 end = self._fitting(data, start, size)
@@ -86,6 +92,9 @@ class LogFile:
         except OSError:
             self._torn = self._mid_line
             raise
+        finally:
+            if not self._keep_open:
+                self.close()
 
     def close(self) -> None:
         if self._descriptor is not None:
@@ -109,7 +118,9 @@ class LogFile:
         assert self._descriptor is not None
         done = 0
         while done < len(data):
-            done += os.write(self._descriptor, data[done:])
+            count = os.write(self._descriptor, data[done:])
+            done += count
+            self.written += count
             self._mid_line = data[done - 1] != ord("\n")
         return done
 
@@ -124,7 +135,7 @@ class LogFile:
             # A set-group-id folder is how an operator lets a log shipper in.
             mode = 0o640 if os.fstat(place.folder).st_mode & stat.S_ISGID else 0o600
             self._descriptor = place.open(os.O_WRONLY | os.O_APPEND | os.O_CREAT, mode)
-        descriptors.note(self._descriptor)
+        self._keep_open = not descriptors.is_scarce(self._descriptor)
         self._opened = os.fstat(self._descriptor)
         # A planted FIFO must not be able to block the lane.
         os.set_blocking(self._descriptor, not stat.S_ISFIFO(self._opened.st_mode))
@@ -132,6 +143,7 @@ class LogFile:
 
     def _rotate(self) -> int:
         with paths.reach(self.path) as place:
+            place.check_folder()  # the path may have been swapped since it was opened
             names = [place.name, *(f"{place.name}.{n + 1}" for n in range(self.backups))]
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(names[-1], dir_fd=place.folder)

@@ -173,4 +173,7 @@ def output_pipe() -> tuple[int, int]:
     reader, writer = os.pipe()
     descriptors.note(writer)
     os.set_blocking(reader, False)
+    # Or a worker of another user could not open its own /dev/stdout. Others cannot reach the pipe.
+    with contextlib.suppress(OSError):
+        os.fchmod(writer, 0o622)
     return reader, writer

@@ -45,6 +45,7 @@ class Trees:
         self._loop = asyncio.get_running_loop()
         self._tracer = tracer
         self._me = os.getpid()
+        self._adopted = procfs.MainThreadChildren()
         self._mains: dict[int, Tree] = {}
         self._by_session: dict[int, Tree] = {}
         self._by_mark: dict[str, Tree] = {}
@@ -76,6 +77,9 @@ class Trees:
         tree.pid = pid
         self._mains[pid] = self._by_session[pid] = tree
         self._by_mark.update(dict.fromkeys(tree.marks, tree))
+        for orphan, owner in self._orphans.items():  # a quick one may have been traced too soon
+            if owner is None and procfs.session_of(orphan) == pid:
+                self._orphans[orphan] = tree
         reaped_at, returncode = self._unclaimed.pop(pid, (0.0, 0))
         self._end_spawn()
         if reaped_at > forked_after:
@@ -189,7 +193,8 @@ class Trees:
         if tree.killing:
             self._kill_family(tree, orphans)
             for pid in orphans:  # against a family that forks faster than it can be walked
-                procfs.send(os.getpgid(pid), signal.SIGKILL, group=True)
+                if (group := os.getpgid(pid)) not in (0, 1, os.getpgrp()):
+                    procfs.send(group, signal.SIGKILL, group=True)
         elif tree.stop_signal:
             for pid in set(orphans) - tree.signalled:
                 tree.signalled.add(pid)
@@ -203,15 +208,13 @@ class Trees:
 
     def _mark_escapees(self, tree: Tree, roots: list[int]) -> list[int]:
         """Notes the sessions under `roots` while ancestry still shows whose they are."""
-        try:
-            family = procfs.family(roots)
-        except OSError:
-            return roots
-        for pid in family[len(roots) :]:
-            session = procfs.session_of(pid)
-            if session != tree.pid and session and (found := procfs.stat(pid)):
-                tree.marks.append(f"{pid}@{found.started}")
-                self._by_mark[tree.marks[-1]] = tree
+        family = procfs.family(roots)
+        with contextlib.suppress(OSError):
+            for pid in family[len(roots) :]:
+                session = procfs.session_of(pid)
+                if session != tree.pid and session and (found := procfs.stat(pid)):
+                    tree.marks.append(f"{pid}@{found.started}")
+                    self._by_mark[tree.marks[-1]] = tree
         return family
 
     def _release(self, tree: Tree) -> None:
@@ -226,7 +229,7 @@ class Trees:
             self._by_mark.pop(mark, None)
 
     def _list_orphans(self) -> list[int]:
-        listed = procfs.children(self._me, of_main_thread=True)
+        listed = self._adopted()
         return [pid for pid in listed if pid not in self._mains and pid not in self._inherited]
 
     def _sort_orphans(self) -> None:
@@ -245,6 +248,12 @@ class Trees:
             )
 
     def _trace(self, pid: int) -> Tree | None:
+        if owner := self._owner_by_marks(pid):
+            return owner
+        procfs.wait_out_exec(pid)
+        return self._owner_by_marks(pid)
+
+    def _owner_by_marks(self, pid: int) -> Tree | None:
         found = procfs.stat(pid)
         if not found:
             return None
