@@ -29,7 +29,7 @@ def in_start_order(workers: dict[str, WorkerSpec]) -> dict[str, WorkerSpec]:
     _check_targets(workers, members)
     resolved = {name: _without_tags(spec, members) for name, spec in workers.items()}
 
-    sorter = TopologicalSorter[str](dict.fromkeys(resolved, ()))
+    sorter: TopologicalSorter[str] = TopologicalSorter(dict.fromkeys(resolved, ()))
     for name, spec in resolved.items():
         sorter.add(name, *spec.predecessors)
     try:

@@ -125,7 +125,8 @@ class Incidents:
         if not seen and reason in (Reason.CRASH, Reason.PERMANENT) and output.strip():
             seen = f"{problem}; last output: {output.strip().rpartition(chr(10))[2]}"
         if active.probe_problem and reason in (Reason.STALL, Reason.START_TIMEOUT):
-            problem += f"; last probe: {active.probe_problem}"
+            probed = f"last probe: {active.probe_problem}"
+            problem, seen = f"{problem}; {probed}", seen and f"{probed}; {seen}"
         last_beat = run.watchdog.last_beat
         return {
             "format": incident_files.FORMAT,

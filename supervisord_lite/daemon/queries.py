@@ -111,7 +111,7 @@ class Queries:
 
         supervisor = self._supervisor
         slots = [slot for name, slot in supervisor.slots.items() if is_sibling(name)]
-        running = any(slot.active and slot.active.run.id == run for slot in slots)
+        running = [slot.active.run for slot in slots if slot.active and slot.active.run.id == run]
         endings = [each for slot in slots for each in slot.history if each["run"] == run]
         filed = [
             f for f in await supervisor.incidents.index(is_sibling) if f.id.split(".")[0] == run
@@ -120,5 +120,6 @@ class Queries:
         return {
             "state": "running" if running else "ended" if endings or incidents else "unknown",
             "requested": any(each["requested"] for each in (*endings, *incidents)),
+            "failing": any(each.reason for each in running),
             "incidents": incidents,
         }
