@@ -1,0 +1,227 @@
+"""A system that answers the policy late and out of order, and keeps its own account of each run.
+
+The account is made from what was said to the policy and from the contract, never from the policy's
+own deadlines, so it can tell an early kill and a missed one.
+"""
+
+from dataclasses import dataclass, field
+from itertools import count
+
+from supervisord_lite.policy import effects
+from supervisord_lite.policy.effects import Notice, World
+from supervisord_lite.policy.fleet import Fleet
+from supervisord_lite.policy.machine import Event, Phase
+from supervisord_lite.policy.run import Reason
+from supervisord_lite.policy.signs import Signs
+from tests.policy.rig import KILL, TERM
+
+NEVER = float("inf")
+ROUNDING = 1e-6
+
+
+@dataclass(eq=False)
+class Process:
+    instance: object
+    run: object
+    signs: Signs
+    asked_at: float
+    start_timeout: float
+    timeout: float | None
+    pid: int | None = None
+    exited: bool = False
+    signalled: bool = False
+    killed: bool = False
+    ready: bool = False
+    has_beaten: bool = False
+    start_window: float = 0.0
+    window: float = 0.0
+    extended: float = 0.0
+    own_timeout: bool = False
+    # By pid and key: when it was opened, and its timeout.
+    tasks: dict = field(default_factory=dict)
+    # The least and the most time that its drain may take.
+    drain_ends: tuple = (NEVER, NEVER)
+    stalled_at: float | None = None
+
+    @property
+    def is_live(self):
+        return self.instance.phase in (Phase.STARTING, Phase.RUNNING) and not self.exited
+
+    def task_deadline(self):
+        return min((since + timeout for since, timeout in self.tasks.values()), default=None)
+
+    def close_tasks(self, now, keys):
+        for key in keys:
+            if self.tasks.pop(key, None):
+                self.window = now
+
+    def start_deadline(self):
+        if self.ready or self.instance.spec.readiness == "exit":
+            return NEVER
+        return self.start_window + self.start_timeout
+
+    def stall_deadline(self, allowance):
+        spec = self.instance.spec
+        may_arm = self.ready or spec.readiness == "exit"
+        armed = may_arm and (self.has_beaten or (self.ready and spec.must_beat))
+        if self.tasks or not (armed and self.timeout):
+            return self.task_deadline() or NEVER
+        return max(self.window + self.timeout * (1 + allowance), self.extended)
+
+
+class Simulation:
+    def __init__(self):
+        self.now = 1000.0
+        self.chance = 0.5
+        self.processes = {}  # by instance name
+        self.owed = []  # answers that have not been given yet
+        self.unwatched_until = {}
+        self.shutdown_ends = None
+        self.hurried = False
+        self.digests = {}
+        self._pids = count(100)
+        ids = map(str, count())
+        self.fleet = Fleet(World(lambda: self.now, lambda: self.chance, ids.__next__, self._hear))
+
+    def pass_time(self, seconds, check):
+        until = self.now + seconds
+        self.fleet.settle()
+        for _ in range(10_000):
+            deadline = self.fleet.deadline()
+            if deadline is None or deadline > until:
+                self.now = until
+                return
+            self.now = max(self.now, deadline)
+            check()
+            self.fleet.tick(lambda instance: None)
+            self.fleet.settle()
+        raise AssertionError("the timer fires without end")
+
+    def answer(self, index, *, well=True):
+        process, kind = self.owed.pop(index)
+        instance, run = process.instance, process.run
+        if kind == "examine":
+            instance.report(run, Event.EXAMINED)
+        elif kind == "gone":
+            instance.report(run, Event.GONE)
+        elif kind == "die":
+            self.exit(process, KILL if process.killed else TERM)
+        elif well:
+            process.pid, process.start_window = next(self._pids), self.now
+            process.start_timeout = instance.spec.start_timeout
+            instance.env_digest = self.digests.get((instance.spec.name, instance.number))
+            instance.spawned(run, process.pid)
+            if process.signalled or process.killed:
+                self.owed.append((process, "die"))
+        else:
+            called_off = process.signalled or process.killed
+            instance.spawn_failed(run, None if called_off else "no such program")
+
+    def exit(self, process, code):
+        if not process.exited:
+            process.exited = True
+            process.instance.exited(process.run, code)
+            self.owed.append((process, "gone"))
+
+    def follow_specs(self):
+        for process in self.processes.values():
+            spec = process.instance.spec
+            process.start_timeout = max(process.start_timeout, spec.start_timeout)
+            if not process.own_timeout or spec.timeout is None:
+                assert process.own_timeout or (spec.timeout or NEVER) >= (process.timeout or NEVER)
+                process.timeout = spec.timeout
+
+    def check_no_deadline_is_missed(self):
+        for process in self.processes.values():
+            if process.is_live and process.instance not in self.unwatched_until:
+                latest = min(process.start_deadline(), process.stall_deadline(0.02))
+                assert self.now <= latest + ROUNDING, f"{process.instance.name} is overdue"
+            if not process.killed:
+                assert self.now <= process.drain_ends[1] + ROUNDING
+                assert self.now <= (self.shutdown_ends or NEVER) + ROUNDING
+        for instance, until in self.unwatched_until.items():
+            process = self.processes.get(instance.name)
+            if process and process.instance is instance and process.is_live:
+                assert self.now <= max(until, process.start_window) + ROUNDING
+        if self.shutdown_ends and self.now > self.shutdown_ends + 5 + ROUNDING:
+            assert self.fleet.shutdown.finished
+
+    def _hear(self, effect):
+        if isinstance(effect, Notice):
+            self._take_notice(effect)
+        elif isinstance(effect, effects.Spawn):
+            self._spawn(effect.instance, effect.run)
+        else:
+            process = self.processes[effect.instance.name]
+            assert process.run is effect.run
+            getattr(self, f"_on_{type(effect).__name__.lower()}")(process, effect)
+
+    def _take_notice(self, notice):
+        process = notice.instance and self.processes.get(notice.instance.name)
+        if notice.kind == "shutting-down":
+            assert self.shutdown_ends is None
+            drains = [each.instance.spec.drain_timeout for each in self.processes.values()]
+            self.shutdown_ends = self.now + self.fleet.shutdown_delay + max(drains, default=0)
+        elif notice.kind == "ready":
+            process.ready, process.window, process.extended = True, self.now, 0.0
+        elif notice.kind == "stopping":
+            process.drain_ends = (self.now + notice.instance.spec.drain_timeout,) * 2
+        elif notice.kind == "watched-again":
+            assert self.now >= self.unwatched_until.pop(notice.instance)
+            process.window = self.now
+            fresh = self.now + notice.instance.spec.start_timeout - process.start_timeout
+            process.start_window = max(process.start_window, fresh)
+            process.tasks = {key: (self.now, each[1]) for key, each in process.tasks.items()}
+
+    def _spawn(self, instance, run):
+        assert instance.name not in self.processes, "two runs of one instance"
+        assert self.shutdown_ends is None, "a spawn after the shutdown began"
+        signs, spec = Signs(instance, run, self.fleet.schedule), instance.spec
+        process = Process(instance, run, signs, self.now, spec.start_timeout, spec.timeout)
+        self.processes[instance.name] = process
+        self.owed.append((process, "spawn"))
+
+    def _on_ended(self, process, _):
+        assert process.exited or process.pid is None
+        del self.processes[process.instance.name]
+
+    def _on_suspect(self, process, _):
+        assert process.is_live
+
+    def _on_examine(self, process, _):
+        self.owed.append((process, "examine"))
+        if process.instance.phase is Phase.EXAMINING:
+            process.stalled_at = self.now
+            process.drain_ends = (self.now, self.now + 0.25)
+            if process.run.problem != "it reported a stall itself":
+                assert process.instance not in self.unwatched_until
+                stalled = process.run.reason is Reason.STALL
+                due = process.stall_deadline(0) if stalled else process.start_deadline()
+                assert self.now >= due - ROUNDING, "an early kill"
+
+    def _on_killchild(self, process, effect):
+        own = [key for key in process.tasks if key[0] == effect.task.pid]
+        assert effect.task.pid != process.pid
+        assert self.now >= min(sum(process.tasks[key]) for key in own) - ROUNDING
+        process.close_tasks(self.now, own)
+
+    def _on_drain(self, process, _):
+        spec, (least, most) = process.instance.spec, process.drain_ends
+        if process.stalled_at and not process.signalled:
+            least = most = self.now + spec.stall_grace
+        if process.run.requested:
+            least, most = (min(each, self.now + spec.drain_timeout) for each in (least, most))
+        process.drain_ends = (least, most)
+        if not process.signalled and process.pid:
+            self.owed.append((process, "die"))
+        process.signalled = True
+
+    def _on_kill(self, process, _):
+        crashed = process.exited and not process.signalled
+        hung_spawn = not process.pid and self.now >= process.asked_at + 90
+        if not (crashed or hung_spawn or self.hurried):
+            earliest = min(process.drain_ends[0], self.shutdown_ends or NEVER)
+            assert self.now >= earliest - ROUNDING, "an early kill"
+        process.killed = True
+        if process.pid:
+            self.owed.append((process, "die"))

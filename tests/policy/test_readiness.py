@@ -1,0 +1,117 @@
+import pytest
+
+from supervisord_lite.config.spec import Probe
+from supervisord_lite.policy import effects
+from supervisord_lite.policy.machine import Event
+from supervisord_lite.policy.signs import Signs
+from tests.policy.rig import Rig, outcomes, running
+
+PROBE = {"probe": Probe(tcp="localhost:1", interval=2)}
+
+
+def test_an_ordinary_program_is_ready_after_min_uptime_and_is_then_left_alone():
+    rig = Rig(app={"min_uptime": 3})
+    assert (rig.wait(2.99).state("app"), outcomes(rig.attempts)) == (
+        "starting",
+        {"app:0": "pending"},
+    )
+    assert (rig.wait(0.02).state("app"), outcomes(rig.attempts)) == ("running", {"app:0": None})
+    assert rig.fleet.deadline() is None
+
+
+@pytest.mark.parametrize(
+    ("keys", "made_ready_by"),
+    [
+        ({}, {"beat", "ready", "probe_passed", "time"}),
+        ({"heartbeat_timeout": 5}, {"beat", "ready", "probe_passed"}),
+        ({"ready": "notify", "heartbeat_timeout": 5}, {"ready"}),
+        (PROBE, {"probe_passed"}),
+        ({"ready": "exit"}, set()),
+    ],
+)
+def test_each_kind_of_readiness_takes_only_its_own_signs(keys, made_ready_by):
+    signs = {
+        "beat": lambda rig: rig.beat("app"),
+        "ready": lambda rig: rig.say("app", "ready"),
+        "probe_passed": lambda rig: rig.say("app", "probe_passed"),
+        "task": lambda rig: rig.open_task("app", 50),
+        "time": lambda rig: rig.wait(10),
+    }
+    for name, give in signs.items():
+        rig = Rig(app=keys)
+        give(rig)
+        assert (rig.state("app") == "running") == (name in made_ready_by), name
+
+
+def test_a_slow_loader_survives_and_one_that_never_beats_dies_at_start_timeout():
+    rig = Rig(app={"count": 2, "heartbeat_timeout": 1, "start_timeout": 5})
+    rig.wait(4.5).beat("app:0")
+    assert rig.wait(0.49).reasons() == []
+    assert rig.wait(0.02).reasons() == ["start-timeout"]
+    assert outcomes(rig.attempts) == {"app:0": None, "app:1": "not ready after 5s"}
+
+
+def test_a_one_shot_step_has_no_start_timeout_and_is_not_run_again():
+    rig = Rig(step={"ready": "exit", "start_timeout": 5, "heartbeat_timeout": 5})
+    assert rig.wait(10_000).state("step") == "starting"
+    rig.exit("step", 0)
+    assert (rig.wait(100).state("step"), outcomes(rig.attempts)) == ("exited", {"step:0": None})
+
+
+def test_a_one_shot_step_that_beats_is_watched():
+    rig = Rig(step={"ready": "exit", "heartbeat_timeout": 5})
+    rig.beat("step")
+    assert rig.wait(5.1).reasons() == ["stall"]
+
+
+def test_a_run_that_withholds_readiness_is_ready_only_at_its_word():
+    rig = Rig(app={})
+    rig.say("app", "not_ready")
+    rig.beat("app")
+    assert rig.wait(10).state("app") == "starting"
+    rig.say("app", "ready")
+    assert rig.state("app") == "running"
+
+
+def test_an_extension_moves_the_start_deadline_and_ends_with_the_start():
+    rig = Rig(app={"ready": "notify", "heartbeat_timeout": 2, "start_timeout": 5})
+    rig.say("app", "extend", 60)
+    assert rig.wait(30).state("app") == "starting"
+    rig.say("app", "ready")
+    assert rig.wait(2.1).reasons() == ["stall"]
+
+
+def test_a_spawn_that_hangs_is_given_up_and_its_late_process_is_killed():
+    rig = Rig(deaf_to=[effects.Spawn, effects.Kill], app={})
+    assert rig.wait(90).asked(effects.Kill) == ["app:0"]
+    rig["app"].spawned(rig["app"].run, 7)
+    assert rig.state("app") == "stopping"
+    rig.exit("app", -9)
+    assert rig.reasons() == ["spawn-failed"]
+
+
+def test_reports_about_an_earlier_run_are_ignored():
+    rig = running(app={"heartbeat_timeout": 5, "max_memory": 10})
+    instance = rig["app"]
+    old = rig.exit("app", 1)
+    new, heard = instance.run, len(rig.log)
+    signs = Signs(instance, old, rig.fleet.schedule)
+    instance.spawned(old, 7)
+    instance.spawn_failed(old, "late")
+    instance.exited(old, 1)
+    instance.report(old, Event.GONE)
+    rig.fleet.measured(instance, old, 1000)
+    for sign in (signs.probe_passed, signs.ready, signs.trigger, signs.leaving):
+        sign()
+    signs.extend(1000)
+    rig.settle()
+    assert (instance.run, rig.state("app"), len(rig.log)) == (new, "starting", heard)
+    assert rig.wait(90).reasons() == ["crash", "start-timeout"]
+
+
+def test_an_empty_status_clears_the_last():
+    rig = Rig(app={})
+    rig.say("app", "status", "loading")
+    assert rig["app"].run.status == "loading"
+    rig.say("app", "status", "")
+    assert rig["app"].run.status is None
