@@ -38,6 +38,8 @@ class Database(ABC):
     """One connection, made when needed and dropped at any error. Safe in threads and over fork."""
 
     name: str  # fit to be shown
+    # Conditions that together cover sv_jobs, each with an index that starts with `queue`.
+    INDEXED: Sequence[str]
     _FIND_SCHEMA: str
     _CREATE_SCHEMA: Sequence[str]
 

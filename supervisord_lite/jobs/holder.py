@@ -17,6 +17,7 @@ class Holder:
     slot: str
     run: str
     allowed: float  # by this long after its start, the holder's timer has ended the job
+    asked_to_stop: bool = False  # so whoever finds the job cut off must not charge it
 
     @classmethod
     def this_process(cls, allowed: float) -> "Holder":

@@ -74,6 +74,10 @@ class Ledger:
     def commit(self, ending: list[Statement]) -> bool:
         return not ending or bool(self.database.run(*ending)[-1])
 
+    def rewrite_holder(self, job: Claim, holder: str) -> None:
+        sql = f"UPDATE sv_jobs SET holder = :holder WHERE {_OWNED}"
+        self.database.query(sql, id=job.id, owner=job.owner, holder=holder)
+
     def done(self, job: Claim | Held) -> list[Statement]:
         changes = "state = 'done', due = :now + :retention, payload = NULL"
         return [_end(job, changes, retention=self.retention)]

@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import random
 import subprocess
+import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
 from inspect import isawaitable
 
 from supervisord_lite import heartbeat
@@ -19,10 +21,11 @@ from supervisord_lite.jobs.holder import Holder
 from supervisord_lite.jobs.job import Job
 from supervisord_lite.jobs.ledger import Claim, Held, Ledger
 from supervisord_lite.jobs.outage import Outage, log
-from supervisord_lite.jobs.rescue import Rescuer, Ticket
+from supervisord_lite.jobs.rescue import Rescuer, Ticket, ask
 from supervisord_lite.jobs.timer import LAST_WORDS, JobTimer, uptime
 from supervisord_lite.text import duration, printable
 from supervisord_lite.worker import Lifecycle
+from supervisord_lite.worker.crashes import crashed
 from supervisord_lite.worker.lifecycle import DRAIN_TIMEOUT
 from supervisord_lite.worker.signals import stop_signals
 from supervisord_lite.worker.waiting import running_loop
@@ -68,8 +71,9 @@ class Loop:
         self._life = Lifecycle(drain_timeout=drain, exit_on_crash=False)
         self._events: AbstractEventLoop | None = None
         self._ending: list[Statement] = []  # of the last attempt, until it is committed
+        self._in_hand: Claim | None = None
         self._exit: BaseException | None = None
-        self._asked_at = 0.0
+        self._asked_at = self._started = 0.0
         self._next_rescue = self._next_pruning = self._trust_leases_from = 0.0
 
     def run(self, *, burst: bool) -> None:
@@ -80,6 +84,8 @@ class Loop:
             )
         with self._life, closing(JobTimer(self._limit)) as timer:
             self._life.on_shutdown(self._close_events)
+            # In a thread, as the database may be away and other stop callbacks must not wait.
+            self._life.on_stop(self._note_stop_aside)
             self._life.ready()
             while self._ending or not self._stopping:
                 heartbeat.beat()
@@ -114,7 +120,7 @@ class Loop:
             return None
         self._ledger.database.listen(None)
         self._asked_at = uptime()
-        ticket = str(Ticket(self._id, self._asked_at, time.time()))
+        ticket = Ticket.text(self._id, self._asked_at)
         owned, claim = self._ledger.claim(ticket, self._holder, self._lease(), self._ending)
         self._ended(owned)
         self._outage.end()
@@ -128,20 +134,23 @@ class Loop:
     def _attempt(self, claim: Claim, timer: JobTimer) -> list[Statement]:
         name = self._name(claim)
         with heartbeat.task(name, self._timeout):  # which may wait for a frozen supervisor
-            started = uptime()
-            waited = started - self._asked_at
+            self._started = uptime()
+            waited = self._started - self._asked_at
             lease_is_short = waited > self._claim_time
             self._claim_time = _CLAIM_TIME + 2 * min(waited, 5)
-            if lease_is_short or self._stopping:
-                return self._ledger.refund(claim)
             try:
-                timer.arm(started, name)
-                if isawaitable(result := self._handler(Job(claim, self._ledger))):
+                self._in_hand = claim  # first, so that a stop either sees it or is seen below
+                if lease_is_short or self._stopping:
+                    return self._ledger.refund(claim)
+                timer.arm(self._started, name)
+                result = self._handler(Job(claim, self._ledger))
+                if result is not None and isawaitable(result):
                     self._await(result)
             except BaseException as error:
                 return self._raised(claim, error)
             finally:
                 timer.disarm()
+                self._in_hand = None
         return self._ledger.done(claim)
 
     def _raised(self, claim: Claim, error: BaseException) -> list[Statement]:
@@ -161,8 +170,30 @@ class Loop:
     def _cut_off(self, error: BaseException) -> bool:
         """Whether the stop signal itself ended the job, by reaching a program that it ran."""
         if isinstance(error, subprocess.CalledProcessError):
-            return self._life.stopping and -error.returncode in stop_signals()
+            # A shell reports a signal as 128 and its number.
+            signalled = {-error.returncode, error.returncode - 128} & stop_signals()
+            return bool(signalled) and self._life.stopping and self._stop_is_blameless()
         return isinstance(error, KeyboardInterrupt)
+
+    def _stop_is_blameless(self) -> bool:
+        """The stop signal also comes for a stall with `stall_grace`, and for `max_memory`."""
+        if crashed() or uptime() >= self._started + self._timeout:
+            return False
+        outcome = ask(self._me.run)
+        return not (outcome and outcome.failing)
+
+    def _note_stop_aside(self) -> None:
+        if claim := self._in_hand:
+            name = "stop-note"
+            threading.Thread(target=self._note_stop, args=[claim], name=name, daemon=True).start()
+
+    def _note_stop(self, claim: Claim) -> None:
+        """The drain may cut the job off, and our daemon may not be there to say so."""
+        if self._stop_is_blameless():
+            holder = replace(self._me, asked_to_stop=True).as_json()
+            Outage().outlast(
+                lambda: self._ledger.rewrite_holder(claim, holder) if self._in_hand else None
+            )
 
     def _charge(self, job: Claim | Held, failure: Failure, verdict: Verdict) -> list[Statement]:
         if isinstance(verdict, Discard):

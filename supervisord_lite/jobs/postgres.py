@@ -22,6 +22,7 @@ from supervisord_lite.errors import ConfigError
 from supervisord_lite.jobs import schema
 from supervisord_lite.jobs.database import SLICE, Database, Rows, Statement, Unavailable
 
+_STATES = ("waiting", "running", "done", "dead")
 _NOW = "date_part('epoch', statement_timestamp())"
 _FROM_TEXT: dict[int, Callable[[bytes], object]] = {20: int, 23: int, 701: float}  # by type id
 _DEFAULTS = {"application_name": "supervisord-lite", "keepalives_idle": "30"}
@@ -38,11 +39,18 @@ _SETTINGS = (
 
 
 class Postgres(Database):
+    INDEXED = tuple(f"state = '{state}'" for state in _STATES)
     _FIND_SCHEMA = "SELECT 1 WHERE to_regclass('sv_schema') IS NOT NULL"
     _CREATE_SCHEMA = (
         "SELECT pg_advisory_xact_lock(hashtext('sv_schema'))",
         *schema.statements(
             serial="BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
+            # Partial, so a query can use only the one that was meant for it, whatever the planner
+            # believes about a table that fills and empties all day.
+            indexes=[
+                f"sv_jobs_{state} ON sv_jobs (queue, due, id) WHERE state = '{state}'"
+                for state in _STATES
+            ],
             # By default the clean-up waits for a fifth of the table, and claims wade through it.
             busy="WITH (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 2000)",
         ),

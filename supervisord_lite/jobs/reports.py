@@ -2,10 +2,9 @@
 
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from supervisord_lite.jobs import schema
 from supervisord_lite.jobs.database import Database
 from supervisord_lite.jobs.ledger import BATCH
 
@@ -27,11 +26,11 @@ def clock(database: Database) -> float:
     return float(database.query("SELECT :now")[0][0])
 
 
-def queues(database: Database, states: Sequence[str] = schema.STATES) -> list[str]:
+def queues(database: Database) -> list[str]:
     """One look into an index for each name, however many jobs there are."""
     names = set()
-    for state in states:
-        sql = f"SELECT queue FROM sv_jobs WHERE state = '{state}' AND queue > :last"
+    for part in database.INDEXED:
+        sql = f"SELECT queue FROM sv_jobs WHERE {part} AND queue > :last"
         last = ""
         while rows := database.query(f"{sql} ORDER BY queue LIMIT 1", last=last):
             names.add(last := rows[0][0])

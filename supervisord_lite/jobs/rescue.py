@@ -4,6 +4,7 @@ import json
 import os
 import socket
 from dataclasses import dataclass
+from time import time_ns
 from typing import Any, NamedTuple
 
 from supervisord_lite import heartbeat
@@ -27,13 +28,14 @@ class Ticket(NamedTuple):
     uptime: float
     time: float
 
-    def __str__(self) -> str:
-        return f"{self.loop} {self.uptime:.6f} {self.time:.6f}"
+    @staticmethod
+    def text(loop: str, since_boot: float) -> str:
+        return f"{loop} {int(since_boot * 1e9)} {time_ns()}"  # floats are slow to print
 
     @classmethod
     def parse(cls, owner: str) -> "Ticket":
-        loop, since_boot, time = owner.split()[:3]
-        return cls(loop, float(since_boot), float(time))
+        loop, since_boot, time = owner.split()
+        return cls(loop, int(since_boot) / 1e9, int(time) / 1e9)
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Outcome:
     state: str = "unknown"
     requested: bool = False
     incidents: tuple[Incident, ...] = ()
+    failing: bool = False  # it is being ended for a stall or its memory
 
 
 @dataclass(frozen=True)
@@ -109,7 +112,8 @@ def judge(holder: Holder, outcome: Outcome, incidents: list[Incident]) -> Free:
         (each for each in charged if each.get("pid") == holder.pid or each["reason"] == "memory"),
         incidents[0] if incidents else None,  # what ended the run, not what befell a sibling
     )
-    if blamed is None and not outcome.requested:
+    requested = holder.asked_to_stop if outcome.state == "unknown" else outcome.requested
+    if blamed is None and not requested:
         if outcome.state == "unknown":
             reason, summary = "lost", "the worker vanished, or the job outlasted its timeout"
         else:
@@ -147,4 +151,4 @@ def ask(run: str) -> Outcome | None:
         told = json.loads(answer)
     except (OSError, ValueError):
         return None
-    return Outcome(told["state"], bool(told.get("requested")), tuple(told.get("incidents", ())))
+    return Outcome(told["state"], told["requested"], tuple(told["incidents"]), told["failing"])

@@ -3,16 +3,16 @@
 A job is `waiting`, `running`, `done` or `dead`, and `due` is the time that matters in that state:
 when it may start, when its lease ends, when it may be forgotten, or when it died. `owner` names
 one claim and is set only while it runs, so a write that names it cannot come from an old attempt.
-
-Every index is partial, so a query can use only the one that was meant for it, whatever the
-planner believes about a table that fills and empties all day.
 """
 
+from collections.abc import Sequence
+
 VERSION = 1
-STATES = ("waiting", "running", "done", "dead")
 
 
-def statements(*, serial: str, clustered: str = "", busy: str = "") -> list[str]:
+def statements(
+    *, serial: str, indexes: Sequence[str], clustered: str = "", busy: str = ""
+) -> list[str]:
     """Safe to run twice. The arguments are each store's words for what they name."""
     of_job = "job BIGINT NOT NULL REFERENCES sv_jobs (id) ON DELETE CASCADE"
     return [
@@ -23,11 +23,7 @@ def statements(*, serial: str, clustered: str = "", busy: str = "") -> list[str]
         ) {busy}""",
         "CREATE UNIQUE INDEX IF NOT EXISTS sv_jobs_key ON sv_jobs (queue, key)"
         " WHERE key IS NOT NULL",
-        *(
-            f"CREATE INDEX IF NOT EXISTS sv_jobs_{state} ON sv_jobs (queue, due, id)"
-            f" WHERE state = '{state}'"
-            for state in STATES
-        ),
+        *(f"CREATE INDEX IF NOT EXISTS {index}" for index in indexes),
         f"""CREATE TABLE IF NOT EXISTS sv_attempts (
             id {serial}, {of_job}, time DOUBLE PRECISION NOT NULL, failure TEXT NOT NULL
         )""",

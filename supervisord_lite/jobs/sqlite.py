@@ -17,14 +17,27 @@ from supervisord_lite.jobs.rights import Account, acting_as, is_shared, keeper
 _NEEDED = (3, 35)  # for RETURNING
 # SQLite's own wait grows to 100 ms, which lets busy workers starve a producer.
 _LONGEST_PAUSE = 0.005
+# A commit writes whole pages, and a job is usually far smaller than the default of 4,096.
+_FOR_A_NEW_FILE = ("page_size = 1024", "journal_mode = WAL")
+_SETTINGS = (
+    "synchronous = FULL",
+    "foreign_keys = ON",
+    "trusted_schema = OFF",
+    "journal_size_limit = 16777216",
+)
 # Closing any descriptor of a file drops all of the process's locks on it.
 _creating = threading.Lock()
 
 
 class SQLite(Database):
+    INDEXED = ("TRUE",)
     _FIND_SCHEMA = "SELECT 1 FROM sqlite_master WHERE name = 'sv_schema'"
     _CREATE_SCHEMA = schema.statements(
-        serial="INTEGER PRIMARY KEY AUTOINCREMENT", clustered="WITHOUT ROWID"
+        serial="INTEGER PRIMARY KEY AUTOINCREMENT",
+        # The last job done, those running and the first one waiting sort side by side, so
+        # finishing one and claiming the next writes a single page of it.
+        indexes=["sv_jobs_state ON sv_jobs (queue, state, due)"],
+        clustered="WITHOUT ROWID",
     )
 
     def __init__(
@@ -62,7 +75,8 @@ class SQLite(Database):
                     isolation_level=None,
                     check_same_thread=False,
                 )
-        self._when_unlocked(self._configure)
+        for setting in (*(_FOR_A_NEW_FILE if self._create else ()), *_SETTINGS):
+            self._transact([(f"PRAGMA {setting}", {})])
 
     def _make_file(self) -> None:
         with acting_as(keeper(self.name)), suppress(FileExistsError):
@@ -71,15 +85,6 @@ class SQLite(Database):
                 os.fchmod(made, 0o660 if is_shared(os.path.dirname(self.name)) else 0o600)
             finally:
                 os.close(made)
-
-    def _configure(self, connection: sqlite3.Connection) -> list[Rows]:
-        if self._create:
-            connection.execute("PRAGMA journal_mode = WAL")
-        connection.execute("PRAGMA synchronous = FULL")
-        connection.execute("PRAGMA foreign_keys = ON")
-        connection.execute("PRAGMA trusted_schema = OFF")
-        connection.execute("PRAGMA journal_size_limit = 16777216")
-        return []
 
     def _disconnect(self) -> None:
         connection, self._connection = self._connection, None
@@ -95,26 +100,13 @@ class SQLite(Database):
             self._disconnect()
 
     def _transact(self, statements: Sequence[Statement]) -> list[Rows]:
-        only_reads = len(statements) == 1 and statements[0][0].startswith("SELECT")
-
-        def execute(connection: sqlite3.Connection) -> list[Rows]:
-            with connection:
-                if not only_reads:
-                    connection.execute("BEGIN IMMEDIATE")
-                now = time.time()
-                return [
-                    connection.execute(_translated(sql), {**parameters, "now": now}).fetchall()
-                    for sql, parameters in statements
-                ]
-
-        return self._when_unlocked(execute)
-
-    def _when_unlocked(self, action: Callable[[sqlite3.Connection], list[Rows]]) -> list[Rows]:
         assert self._connection
         while True:
             try:
+                if self._account is None:
+                    return _execute(self._connection, statements)
                 with acting_as(self._account):
-                    return action(self._connection)
+                    return _execute(self._connection, statements)
             except sqlite3.Error as error:
                 if "database is locked" not in str(error):
                     raise self._explained(str(error)) from None
@@ -141,6 +133,17 @@ class SQLite(Database):
             uid = self._account.uid if self._account else os.geteuid()
             reason += f" (uid {uid} must be able to write the file and its folder)"
         return Unavailable(f"cannot use {self.name}: {reason}")
+
+
+def _execute(connection: sqlite3.Connection, statements: Sequence[Statement]) -> list[Rows]:
+    with connection:
+        if len(statements) > 1 or not statements[0][0].startswith(("SELECT", "PRAGMA")):
+            connection.execute("BEGIN IMMEDIATE")
+        now = time.time()
+        return [
+            connection.execute(_translated(sql), {**parameters, "now": now}).fetchall()
+            for sql, parameters in statements
+        ]
 
 
 @lru_cache(maxsize=256)

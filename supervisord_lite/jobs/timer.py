@@ -15,7 +15,9 @@ LAST_WORDS = 1.0
 
 _SIGEV_SIGNAL = 0
 _TIMER_ABSTIME = 1
-_librt = ctypes.CDLL("librt.so.1", use_errno=True)
+_TIMES = struct.Struct("4l")  # struct itimerspec: the interval, then the first expiry
+_NEVER = bytes(_TIMES.size)
+_librt = ctypes.PyDLL("librt.so.1", use_errno=True)  # keeps the GIL: these calls never wait
 
 
 def uptime() -> float:
@@ -31,6 +33,7 @@ class JobTimer:
         self._seconds = seconds
         self._armed: tuple[float, str] | None = None
         self._shielded: ExitTimer | None = None
+        self._is_init = os.getpid() == 1
         self._closed = threading.Event()
         self._timer = ctypes.c_void_p()
         event = (ctypes.c_int * 16)()  # struct sigevent: a pointer, the signal, the way to notify
@@ -43,23 +46,20 @@ class JobTimer:
     def arm(self, started: float, job_name: str) -> None:
         due = started + self._seconds
         self._armed = due, job_name
-        self._kill_at(due + LAST_WORDS)
-        if os.getpid() == 1:  # the kernel shields a container's first process from its own SIGKILL
+        once = _TIMES.pack(0, 0, *divmod(int((due + LAST_WORDS) * 1e9), 10**9))
+        _librt.timer_settime(self._timer, _TIMER_ABSTIME, once, None)
+        if self._is_init:  # the kernel shields a container's first process from its own SIGKILL
             self._shielded = ExitTimer(max(due + LAST_WORDS - uptime(), 1e-6))
 
     def disarm(self) -> None:
         self._armed = None
-        self._kill_at(0)
+        _librt.timer_settime(self._timer, 0, _NEVER, None)
         if self._shielded:
             self._shielded.cancel()
 
     def close(self) -> None:
         self._closed.set()
         _librt.timer_delete(self._timer)
-
-    def _kill_at(self, moment: float) -> None:
-        once = struct.pack("4l", 0, 0, *divmod(int(moment * 1e9), 10**9))
-        _librt.timer_settime(self._timer, _TIMER_ABSTIME, once, None)
 
     def _watch(self) -> None:
         # A later job is always due later, so nothing needs to wake this thread.

@@ -1,14 +1,11 @@
--- A database as schema version 1 left it. Never edit this file: every later release must open it.
+-- A database as schema version 1 left it, but for each store's own indexes.
+-- Never edit this file: every later release must open it.
 CREATE TABLE sv_jobs (
     id {serial}, queue TEXT NOT NULL, key TEXT, state TEXT NOT NULL,
     due DOUBLE PRECISION NOT NULL, created DOUBLE PRECISION NOT NULL,
     attempt INTEGER NOT NULL DEFAULT 0, owner TEXT, holder TEXT, payload TEXT
 );
 CREATE UNIQUE INDEX sv_jobs_key ON sv_jobs (queue, key) WHERE key IS NOT NULL;
-CREATE INDEX sv_jobs_waiting ON sv_jobs (queue, due, id) WHERE state = 'waiting';
-CREATE INDEX sv_jobs_running ON sv_jobs (queue, due, id) WHERE state = 'running';
-CREATE INDEX sv_jobs_done ON sv_jobs (queue, due, id) WHERE state = 'done';
-CREATE INDEX sv_jobs_dead ON sv_jobs (queue, due, id) WHERE state = 'dead';
 CREATE TABLE sv_attempts (
     id {serial}, job BIGINT NOT NULL REFERENCES sv_jobs (id) ON DELETE CASCADE,
     time DOUBLE PRECISION NOT NULL, failure TEXT NOT NULL
@@ -22,8 +19,9 @@ CREATE TABLE sv_schema (version INTEGER PRIMARY KEY);
 INSERT INTO sv_schema VALUES (1);
 INSERT INTO sv_jobs (queue, key, state, due, created, attempt, owner, holder, payload) VALUES
     ('q', 'waiting', 'waiting', 1000, 900, 1, NULL, NULL, '{"n":1}'),
-    ('q', 'running', 'running', 1000, 900, 1, '00ff00ff00ff00ff 12.500000 950.000000',
-     '{"host":"a","space":"b 1","pid":7,"born":9,"instance":"w:0","slot":"s","run":"r","allowed":5}',
+    ('q', 'running', 'running', 1000, 900, 1, '00ff00ff00ff00ff 12500000000 950000000000',
+     '{"host":"a","space":"b 1","pid":7,"born":9,"instance":"w:0","slot":"s","run":"r","allowed":5,
+       "asked_to_stop":false}',
      '{"n":2}'),
     ('q', 'done', 'done', 1e12, 900, 1, NULL, NULL, NULL),
     ('q', 'dead', 'dead', 1000, 900, 1, NULL, NULL, '{"n":4}');

@@ -5,6 +5,7 @@ import textwrap
 
 from supervisord_lite import jobs
 from supervisord_lite.jobs import reports
+from supervisord_lite.jobs.holder import Holder
 from supervisord_lite.jobs.ledger import Ledger
 from supervisord_lite.jobs.location import database_at
 from tests.harness import wait_for
@@ -72,6 +73,9 @@ class Store:
     def skip_ahead(self):
         """As if every delay, lease and retention had run out."""
         self.database.query("UPDATE sv_jobs SET due = :now - 1 WHERE state != 'dead'")
+
+    def wait_until_stop_is_noted(self):
+        wait_for(lambda: Holder.from_json(self.ledger.held()[0].holder).asked_to_stop)
 
     def worker(self, source, name="worker.py"):
         """The command of a script that has `queue`, `note` and `wait_for_file`."""

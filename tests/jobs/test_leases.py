@@ -25,6 +25,22 @@ def test_a_hung_job_ends_its_worker_and_comes_back_when_the_lease_ends(store):
     assert "in stuck" in stderr
 
 
+def test_a_stop_excuses_only_the_attempt_that_it_cut_off(file_store):
+    job_id = file_store.put(1)
+    source = "queue.work(lambda job: (note(job.attempt), wait_for_file('go')), retries=[])"
+    for turn in (1, 2):
+        worker = file_store.spawn(source)
+        file_store.notes(turn)
+        if turn == 1:
+            worker.terminate()
+            file_store.wait_until_stop_is_noted()
+        worker.kill()
+        worker.wait()
+        file_store.skip_ahead()
+    file_store.drain(pytest.fail, retries=[])
+    assert (file_store.notes(), file_store.reasons(job_id)) == (["1", "1"], ["lost"])
+
+
 @pytest.mark.parametrize(
     "hang",
     ["ctypes.PyDLL(None).sleep(600)", "os.kill(os.getpid(), signal.SIGSTOP)"],

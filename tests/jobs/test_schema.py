@@ -38,7 +38,7 @@ def test_the_tables_do_not_change_without_a_new_version():
         found = re.findall(r"CREATE [^;]*", script.replace("IF NOT EXISTS", ""))
         return ["".join(each.split()) for each in found]
 
-    current = ";".join(schema.statements(serial="{serial}", clustered="{clustered}"))
+    current = ";".join(schema.statements(serial="{serial}", indexes=[], clustered="{clustered}"))
     assert definitions(current) == definitions(saved_schema(schema.VERSION))
 
 

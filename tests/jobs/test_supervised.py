@@ -1,16 +1,13 @@
 """Rescue under the real daemon. Leases are minutes long unless a test is about the timeout."""
 
 import os
-import pwd
 import shlex
 import signal
 import subprocess
 
 import pytest
 
-from supervisord_lite.jobs.grant import grant
-from supervisord_lite.jobs.rights import Account
-from tests.harness import ROOT, require, wait_for
+from tests.harness import PATIENCE, ROOT, require, wait_for
 
 HANGS = """
     def handler(job):
@@ -121,13 +118,53 @@ def test_a_job_that_a_requested_stop_cut_off_is_not_charged(file_store, box, how
     assert file_store.failures() == 0
 
 
-def test_another_instance_takes_over_from_one_that_was_stopped(file_store, box):
+def test_a_job_that_a_drain_cut_off_is_not_charged_by_a_worker_elsewhere(store, box):
+    store.put(1)
+    daemon = supervise(store, store.worker(WAITS))
+    store.notes(1)
+    daemon.send_signal(signal.SIGINT)
+    store.wait_until_stop_is_noted()
+    daemon.send_signal(signal.SIGINT)  # ends the drain
+    daemon.wait(PATIENCE)
+    store.skip_ahead()
+    seen = []
+    store.drain(lambda job: seen.append(job.attempt), retries=[])
+    assert (seen, store.failures()) == ([1], 0)
+
+
+@pytest.mark.parametrize(
+    ("how", "attempt"),
+    [(["stop", "w:1"], 1), (["scale", "w", 1], 1), (["signal", "USR1", "w:1"], 2)],
+)
+def test_a_sibling_takes_over_from_an_instance_that_is_not_restarted(file_store, box, how, attempt):
     file_store.put(1)
-    supervise(file_store, file_store.worker(WAITS), count=2, drain_timeout=0.2)
-    pid = int(file_store.notes(1)[0].split()[1])
-    [name] = [name for name, row in box.status().items() if row["pid"] == pid]
-    box.svctl("stop", name, expect=None)
-    assert attempts(file_store, 2) == [1, 1]
+    source = """
+    signal.signal(signal.SIGUSR1, lambda *_: os._exit(78))
+    if os.environ["SV_INSTANCE"] == "0":
+        wait_for_file("notes")
+    """
+    supervise(file_store, file_store.worker(source + WAITS), count=2, drain_timeout=0.2)
+    file_store.notes(1)
+    box.svctl(*how, expect=None)
+    assert attempts(file_store, 2) == [1, attempt]
+    assert box.status()["w:0"]["pid"] == int(file_store.notes()[1].split()[1])
+
+
+@pytest.mark.parametrize(
+    ("timeout", "keys"),
+    [(1, {"stall_grace": 20}), (300, {"max_memory": "60MB"})],
+    ids=["stall", "memory"],
+)
+def test_a_stop_signal_that_the_job_brought_about_is_no_excuse(file_store, timeout, keys):
+    job_id = file_store.put(1)
+    source = f"""
+        import subprocess, sys
+        greedy = [sys.executable, "-c", "import time; ballast = b'x' * 80_000_000; time.sleep(600)"]
+        queue.work(lambda job: subprocess.run(greedy, check=True), timeout={timeout}, retries=[])
+    """
+    supervise(file_store, file_store.worker(source), stop_group=True, **keys)
+    file_store.wait_counts(dead=1)
+    assert len(file_store.reasons(job_id)) == 1
 
 
 def test_a_job_that_was_killed_for_its_memory_is_charged(file_store):
@@ -175,7 +212,6 @@ def test_a_worker_with_its_own_user_gets_jobs_from_a_folder_of_roots(file_store,
     require(probe.returncode == 0, "a Python and a checkout that other users can read")
     command = [python[0], file_store.worker("queue.work(lambda job: None)")[1]]
     supervise(file_store, command, user="nobody", environment={"PYTHONPATH": str(ROOT)})
-    grant(file_store.url, [Account(*pwd.getpwnam("nobody")[2:4])])
     box.svctl("jobs", "put", "q", "1")
     file_store.wait_counts(done=1)
     assert not (box / "jobs.db").stat().st_mode & 0o077
