@@ -33,6 +33,8 @@ class Shutdown:
         ]
         self.remaining = {each: each.run for _, each in self._everyone if each.run}
         self.killed: list[str] = []
+        # A kill that was decided before the shutdown does not count against it.
+        self._doomed = {run for run in self.remaining.values() if run.reason}
 
         longest = max((instance.spec.drain_timeout for instance in self.remaining), default=0.0)
         self._begins = now + delay
@@ -76,7 +78,8 @@ class Shutdown:
         run = self.remaining.get(instance)
         if run and (run is not instance.run or instance.phase is Phase.UNKILLABLE):
             del self.remaining[instance]
-            if run.forced or instance.phase is Phase.UNKILLABLE:
+            stalled = run.killed_by_us and run not in self._doomed
+            if run.forced or stalled or instance.phase is Phase.UNKILLABLE:
                 self.killed.append(instance.name)
 
     def hurry(self) -> None:

@@ -139,10 +139,11 @@ class Worker:
             self._expectant.popitem()[0].starting.finish(self.hindrance)
 
     def _recycle_next(self) -> None:
-        """One at a time. Age alone waits while siblings or dependencies are failing."""
+        """One at a time. Age alone is no reason to risk the last that serves, nor to start a run
+        without its dependencies."""
         if self.tally[S.PENDING]:
             return
-        last_one = self.tally[S.READY] == 1 and self.tally[S.FAILING] > 0
+        last_one = self.tally[S.READY] == 1 and (self.tally[S.FAILING] or self.tally[S.LOST])
         if self._oversized:
             next(iter(self._oversized)).recycle()
         elif self._aged and not last_one and self.gate.standing is S.READY:

@@ -170,6 +170,13 @@ def test_age_never_takes_the_last_instance_while_its_sibling_fails():
     assert rig.wait(1).states() == "running stopping"
 
 
+def test_age_never_takes_the_last_instance_once_its_sibling_is_fatal():
+    rig = running(app={"count": 2, "max_lifetime": 100})
+    rig.wait(100).exit("app:0")
+    rig.exit("app:0", 78)
+    assert rig.wait(1000).states() == "fatal running"
+
+
 def test_a_stopped_dependency_holds_back_recycling_for_age_but_not_for_memory():
     rig = running(
         db={},

@@ -272,7 +272,7 @@ def test_the_fleet_keeps_its_promises_in_any_order_of_events():
     run_state_machine_as_test(
         FleetMachine,
         settings=settings(
-            max_examples=int(examples or 80),
+            max_examples=int(examples or 150),
             derandomize=not examples,
             stateful_step_count=50,
             suppress_health_check=list(HealthCheck),

@@ -239,6 +239,16 @@ def test_shutdown_delay_puts_off_the_drain_but_nothing_is_spawned_meanwhile():
     assert shutdown.finished
 
 
+def test_a_stall_counts_against_a_shutdown_only_if_it_comes_during_it():
+    rig = running(app={"count": 2, "heartbeat_timeout": 2})
+    rig.deaf_to.add(effects.Examine)
+    rig.say("app:0", "trigger")
+    rig.fleet.shutdown_delay = 10
+    shutdown = rig.shut_down()
+    rig.wait(3)
+    assert (shutdown.finished, shutdown.killed, shutdown.exit_code) == (True, ["app:1"], 1)
+
+
 def test_a_hurried_shutdown_kills_at_once():
     rig = running(**CHAIN)
     shutdown = rig.shut_down()
