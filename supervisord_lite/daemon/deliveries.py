@@ -6,6 +6,7 @@ import os
 import random
 from collections.abc import Awaitable, Callable
 from importlib import import_module
+from time import monotonic
 from typing import TYPE_CHECKING
 
 from supervisord_lite import jitter, text
@@ -15,6 +16,7 @@ from supervisord_lite.daemon.services import complaint
 from supervisord_lite.daemon.supervisor import Supervisor
 from supervisord_lite.errors import UserError
 from supervisord_lite.policy.shutdown import PARTING_TIME
+from supervisord_lite.system import procfs
 from supervisord_lite.system.spawn import Launch
 
 if TYPE_CHECKING:
@@ -40,6 +42,7 @@ class Deliveries:
             receiver: {} for receiver in self._carriers
         }
         self._closing = asyncio.Event()
+        self._command_ended = float("-inf")
         self._session: aiohttp.ClientSession | None = None
 
     async def prepare(self) -> None:
@@ -63,11 +66,17 @@ class Deliveries:
 
     async def close(self) -> None:
         self._closing.set()
+        until = monotonic() + _LAST_CHANCE
         if tasks := [task for each in self._under_way.values() for task in each]:
             await asyncio.wait(tasks, timeout=_LAST_CHANCE)
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
+        # A command such as `mail` leaves the delivery to a child, which our exit would kill.
+        until = min(until, self._command_ended + _TRY_TIME)
+        with contextlib.suppress(OSError):
+            while self._supervisor.fleet.shutdown and monotonic() < until and _has_children():
+                await asyncio.sleep(0.02)
         if self._session:
             await self._session.close()
 
@@ -109,6 +118,7 @@ class Deliveries:
             return None
         launch = Launch(config.alerts.command, config.folder)
         done = await self._supervisor.commands.run(lambda: launch, body)
+        self._command_ended = monotonic()
         return complaint(done) if done.returncode else None
 
     async def _post(self, body: bytes) -> str | None:
@@ -131,3 +141,7 @@ class Deliveries:
             return os.strerror(error.errno or 0) if is_plain else type(error).__name__
         except (aiohttp.ClientError, ValueError) as error:
             return type(error).__name__
+
+
+def _has_children() -> bool:
+    return bool(procfs.children(os.getpid()))

@@ -28,13 +28,9 @@ Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
 
 
 def listen(address: str) -> list[socket.socket]:
-    """`:9000` is every interface, and a bare port is loopback."""
+    """On loopback, unless the address names a host."""
     host, port = parse_address(address)
     try:
-        if not host and address.startswith(":"):
-            both = socket.has_dualstack_ipv6()
-            family = socket.AF_INET6 if both else socket.AF_INET
-            return [socket.create_server(("", port), family=family, dualstack_ipv6=both)]
         return _listen_on_each(host or "127.0.0.1", port)
     except UnicodeError:
         raise UserError(f"cannot listen on {address}: not a host name") from None
