@@ -110,7 +110,7 @@ class ActiveRun:
 
     def _launch(self, spec: WorkerSpec, row: int) -> Launched | None:
         """In a thread."""
-        if self._called_off:
+        if self._called_off or self.run.requested:  # its drain may be far back in the queue
             return None
         supervisor, number = self.supervisor, self.instance.number
         from_files = environment.from_files(spec, number)

@@ -107,15 +107,17 @@ class Channel:
 
     def __init__(self, folder: int, token: str) -> None:
         """Touches the disk, so it is for threads."""
-        self._socket = bind(socket.SOCK_DGRAM, folder, token, 0o666)
+        kept = descriptors.keep(bind(socket.SOCK_DGRAM, folder, token, 0o666).detach())
+        self._socket = socket.socket(
+            socket.AF_UNIX, socket.SOCK_DGRAM | socket.SOCK_NONBLOCK, 0, kept
+        )
         try:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-            self._pipe = _make_pipe(folder, token + PIPE_SUFFIX)
+            self._pipe = descriptors.keep(_make_pipe(folder, token + PIPE_SUFFIX))
         except OSError:
             self._socket.close()
             unlink(folder, token)
             raise
-        descriptors.note(self._pipe)
         self._lines = Lines()
         self._calm_beats = self._burst = 0
         self._last_beat = 0.0

@@ -7,7 +7,7 @@ from functools import partial
 from time import monotonic
 from typing import Protocol
 
-from supervisord_lite.system.sinks import Inherited, LogFile, Sink
+from supervisord_lite.system.sinks import MAX_LINE, Inherited, LogFile, Sink
 from supervisord_lite.system.threads import Pool, must_succeed
 
 READER_PATIENCE = 2.0
@@ -15,7 +15,7 @@ _MOST_FILE_LANES = 16
 _BATCH = 1 << 20
 # What may pile up from writers that cannot be held back: for a reader that has stopped, and in all.
 _STUCK_LIMIT, _LIMIT = 16 << 20, 256 << 20
-_WRITER_LIMIT = 4 << 20
+_WRITER_LIMIT = MAX_LINE + (2 << 20)
 _ENTRY_COST = 100
 _STDOUT = ("/dev/stdout", "/dev/fd/1", "/proc/self/fd/1")
 _STDERR = ("/dev/stderr", "/dev/fd/2", "/proc/self/fd/2")
@@ -61,6 +61,10 @@ class Lane:
         self._batch_size += cost
         if not self._thread.pending or self._batch_size >= min(_BATCH, self.capacity // 16):
             self._submit()
+
+    def takes_last_words(self) -> bool:
+        """A run that has ended cannot wait, and has at most a pipe and a line left to give."""
+        return self.pending <= self.capacity or (self.pending <= _LIMIT and not self.is_stuck())
 
     def is_stuck(self) -> bool:
         progress = (self._finished, self._stream and self._stream.progress())

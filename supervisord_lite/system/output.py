@@ -171,7 +171,7 @@ class Stream:
     def catch_up(self) -> None:
         """Takes what is in the pipe now, whatever the state of the lane."""
         if size := queued_bytes(self._descriptor):
-            self._read(size, polite=False)
+            self._read(size, polite=self.destination.lane.takes_last_words())
 
     def close(self) -> None:
         outputs = self._output.outputs
@@ -265,8 +265,9 @@ class Stream:
             if len(self.unfinished) > (_PIPE_SIZE if crowded else MAX_LINE):
                 self._finish_line(polite=polite)
 
-    def _finish_line(self, *, polite: bool = False) -> None:
+    def _finish_line(self, *, polite: bool | None = None) -> None:
         if line := bytes(self.unfinished):
+            polite = self.destination.lane.takes_last_words() if polite is None else polite
             self._output.outputs.unfinished -= len(line)
             self.unfinished = bytearray()
             self._emit(line, polite=polite)

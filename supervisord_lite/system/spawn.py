@@ -66,7 +66,7 @@ def spawn(launch: Launch, stdout: int, stderr: int, stdin: int = _NO_INPUT) -> i
     """The pid. Raises UserError if the launch is at fault, and OSError if the host is."""
     plain = not (launch.identity or launch.limits or descriptors.is_raised())
     try:
-        with contextlib.nullcontext(None) if plain else _Preparation(launch) as prepare:
+        with descriptors.inheriting() if plain else _Preparation(launch) as prepare:
             child = subprocess.Popen(
                 launch.arguments,
                 stdin=stdin,
@@ -171,7 +171,7 @@ def group_id(group: str) -> int:
 
 def output_pipe() -> tuple[int, int]:
     reader, writer = os.pipe()
-    descriptors.note(writer)
+    reader = descriptors.keep(reader)
     os.set_blocking(reader, False)
     # Or a worker of another user could not open its own /dev/stdout. Others cannot reach the pipe.
     with contextlib.suppress(OSError):

@@ -20,6 +20,8 @@ from supervisord_lite.system.threads import Pool
 # How long a tree's end waits for unknown orphans to be traced.
 _TRACING_TIME = 0.5
 _RETRY_TIME = 0.1
+# When thousands end together, deadlines are kept in between.
+_TIME_SLICE = 0.002
 
 
 @dataclass(slots=True, eq=False)
@@ -55,6 +57,7 @@ class Trees:
         self._orphans: dict[int, Tree | None] = {}
         self._being_traced: set[int] = set()
         self._retry: asyncio.TimerHandle | None = None
+        self._reap_again: asyncio.Handle | None = None
         self._spawns = 0
         # A child may be reaped before the thread that spawned it has told us its pid.
         self._unclaimed: dict[int, tuple[float, int]] = {}
@@ -91,6 +94,7 @@ class Trees:
             self.drain(tree, tree.stop_signal, group=tree.stop_group)
 
     def reap(self) -> None:
+        until = monotonic() + _TIME_SLICE
         with contextlib.suppress(ChildProcessError):
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, returncode = reaped[0], os.waitstatus_to_exitcode(reaped[1])
@@ -101,7 +105,14 @@ class Trees:
                     self._main_exited(pid, returncode)
                 elif self._spawns:
                     self._unclaimed[pid] = (monotonic(), returncode)
+                if monotonic() > until:
+                    self._reap_again = self._reap_again or self._loop.call_soon(self._resume)
+                    break
         self._sweep()
+
+    def _resume(self) -> None:
+        self._reap_again = None
+        self.reap()
 
     def drain(self, tree: Tree, stop_signal: int, *, group: bool) -> None:
         """Each process gets the signal once: the main one now, others as they lose their parent.
@@ -124,8 +135,15 @@ class Trees:
                 self._kill_family(tree, [tree.pid])
             finally:
                 procfs.send(tree.pid, signal.SIGKILL, group=True)
+            self._loop.call_later(_TRACING_TIME, self._kill_around_survivor, tree)
         elif tree in self._headless:
             self._sweep_soon()
+
+    def _kill_around_survivor(self, tree: Tree) -> None:
+        """Orphans are ended at the main process's exit, which one in disk sleep may never reach."""
+        if tree.is_alive:
+            self._end_orphans(tree, self.roots([tree])[tree][1:])
+            self._loop.call_later(_TRACING_TIME, self._kill_around_survivor, tree)
 
     def roots(self, trees: list[Tree]) -> dict[Tree, list[int]]:
         """Each one's main process, if it lives, and the orphans that are known to be its own."""
