@@ -58,7 +58,12 @@ def dlq() -> None:
 def put(
     queue: str, payload: str, key: str | None, delay: float, url: str | None, as_json: bool
 ) -> None:
-    """Add a job to QUEUE. With - for JSON, the payload is read from standard input."""
+    """Add a job to QUEUE. With - for JSON, the payload is read from standard input.
+
+    \b
+    Example:
+      svctl jobs put emails '{"to": "a@example.org"}' --key welcome-42
+    """
     value = _parsed(sys.stdin.buffer.read(_INPUT_LIMIT + 1) if payload == "-" else payload)
     with closing(Queue(queue, _located(url))) as target:
         job_id = target.put(value, key=key, delay=delay)
@@ -74,7 +79,12 @@ def put(
 @url_option
 @json_option
 def stats(url: str | None, as_json: bool) -> None:
-    """Count each queue's jobs."""
+    """Count each queue's jobs.
+
+    \b
+    Example:
+      svctl jobs stats
+    """
     database = _database(url, patience=_COUNTING_PATIENCE)
     depths = {
         name: {what: reports.count(database, name, what) for what in reports.COUNTS}
@@ -101,7 +111,12 @@ def stats(url: str | None, as_json: bool) -> None:
 @url_option
 @json_option
 def list_dead(queue: str | None, limit: int | None, url: str | None, as_json: bool) -> None:
-    """List the dead letters, newest first."""
+    """List the dead letters, newest first.
+
+    \b
+    Example:
+      svctl dlq list --queue emails
+    """
     database = _database(url, patience=_COUNTING_PATIENCE)
     names = _queues(database, queue)
     newest = heapq.merge(*(reports.every_death(database, name) for name in names), reverse=True)
@@ -122,7 +137,12 @@ def list_dead(queue: str | None, limit: int | None, url: str | None, as_json: bo
 @url_option
 @json_option
 def show(job_id: int, url: str | None, as_json: bool) -> None:
-    """Show a dead letter's payload and every attempt's error."""
+    """Show a dead letter's payload and every attempt's error.
+
+    \b
+    Example:
+      svctl dlq show 17
+    """
     database = _database(url)
     _queue_of_dead(database, job_id)
     letter = reports.dead_letter(database, job_id)
@@ -153,7 +173,13 @@ def show(job_id: int, url: str | None, as_json: bool) -> None:
 def replay(
     ids: tuple[int, ...], everything: bool, queue: str | None, url: str | None, as_json: bool
 ) -> None:
-    """Queue dead letters again, with all their retries. Their history is kept."""
+    """Queue dead letters again, with all their retries. Their history is kept.
+
+    \b
+    Examples:
+      svctl dlq replay 17 18
+      svctl dlq replay --all --queue emails
+    """
     if bool(ids) == everything:
         raise UsageError("name the dead letters to replay, or else give --all")
     database = _database(url)
@@ -176,7 +202,13 @@ def replay(
 def purge(
     ids: tuple[int, ...], queue: str | None, yes: bool, url: str | None, as_json: bool
 ) -> None:
-    """Delete these dead letters, or all of them, for good. Asks first."""
+    """Delete these dead letters, or all of them, for good. Asks first.
+
+    \b
+    Examples:
+      svctl dlq purge 17
+      svctl dlq purge --queue emails
+    """
     database = _database(url, patience=_COUNTING_PATIENCE)
     chosen = _chosen(database, ids, queue)
     names = [] if ids else _queues(database, queue)

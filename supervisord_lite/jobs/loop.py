@@ -84,7 +84,6 @@ class Loop:
             )
         with self._life, closing(JobTimer(self._limit)) as timer:
             self._life.on_shutdown(self._close_events)
-            # In a thread, as the database may be away and other stop callbacks must not wait.
             self._life.on_stop(self._note_stop_aside)
             self._life.ready()
             while self._ending or not self._stopping:
@@ -183,6 +182,7 @@ class Loop:
         return not (outcome and outcome.failing)
 
     def _note_stop_aside(self) -> None:
+        """In a thread, as the database may be away and other stop callbacks must not wait."""
         if claim := self._in_hand:
             name = "stop-note"
             threading.Thread(target=self._note_stop, args=[claim], name=name, daemon=True).start()

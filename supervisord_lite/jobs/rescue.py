@@ -90,7 +90,7 @@ class Rescuer:
         if expired or replaced or outcome.state == "ended":
             return judge(holder, outcome, incidents)
         if alive is False and holder.run == me.run:  # a sibling in a pool, or a shell's loop
-            own = [each for each in incidents if each.get("pid") == holder.pid]
+            own = [each for each in incidents if each["pid"] == holder.pid]
             if own or self._missed_for(job) > _FILING_TIME:
                 return judge(holder, outcome, own)
         return None
@@ -107,12 +107,10 @@ def _concerns(incident: Incident, ticket: Ticket) -> bool:
 def judge(holder: Holder, outcome: Outcome, incidents: list[Incident]) -> Free:
     """Only a stop that is known to have been asked for is refunded, so that a job which takes its
     whole container down cannot do so for ever. `incidents` is newest first."""
-    charged = [each for each in incidents if each["reason"] != "drain-timeout"]
-    blamed = next(
-        (each for each in charged if each.get("pid") == holder.pid or each["reason"] == "memory"),
-        incidents[0] if incidents else None,  # what ended the run, not what befell a sibling
-    )
     requested = holder.asked_to_stop if outcome.state == "unknown" else outcome.requested
+    own = (each for each in incidents if each["pid"] == holder.pid or each["reason"] == "memory")
+    # Failing that, what ended the run. After a requested stop, it befell some other process.
+    blamed = next(own, incidents[0] if incidents and not requested else None)
     if blamed is None and not requested:
         if outcome.state == "unknown":
             reason, summary = "lost", "the worker vanished, or the job outlasted its timeout"

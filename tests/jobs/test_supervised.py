@@ -93,6 +93,15 @@ def test_in_a_pool_a_child_that_crashes_is_charged_and_its_siblings_keep_their_j
     assert sorted(file_store.notes()) == ["crash", "wait"]
 
 
+def test_a_wrapper_that_fails_as_it_stops_costs_the_job_no_attempt(file_store, box):
+    file_store.put(1)
+    command = f"trap 'exit 1' TERM; {shlex.join(file_store.worker(WAITS))} & wait"
+    supervise(file_store, command, shell=True, drain_timeout=1)
+    file_store.notes(1)
+    box.svctl("restart", "w", expect=None)
+    assert attempts(file_store, 2) == [1, 1]
+
+
 def test_status_names_the_job_and_a_kill_is_charged(file_store, box):
     job_id = file_store.put(1, key="welcome-42")
     supervise(file_store, file_store.worker(WAITS))
