@@ -74,6 +74,7 @@ class Home:
         self.identity = f"{boot or socket.gethostname()}-{found.st_dev}-{found.st_ino}"
 
         self.channels_path, self.channels = self._open_channels()
+        self._bound_in = os.dup(self.channels)
         self._empty_channels()
 
     @property
@@ -83,18 +84,18 @@ class Home:
     def bind_control(self) -> socket.socket:
         """Made where only we can write, then moved over whatever a killed daemon left."""
         group = self._spec.socket_group
-        private = paths.open_own_folder(_CHANNELS, 0o711, self.runtime.descriptor)
-        try:
-            name = channels.new_token()
-            bound = channels.bind(socket.SOCK_STREAM, private, name, 0o600)
-            if group:
-                os.chown(name, -1, group_id(group), dir_fd=private)
-                os.chmod(name, 0o660, dir_fd=private)
-            bound.listen(128)
-            os.rename(name, CONTROL_SOCKET, src_dir_fd=private, dst_dir_fd=self.runtime.descriptor)
-            return bound
-        finally:
-            os.close(private)
+        # The socket's address names this descriptor, and asyncio looks it up from Python 3.13 on.
+        # So the number must stay a folder's.
+        private = self._bound_in
+        _replace(private, paths.open_own_folder(_CHANNELS, 0o711, self.runtime.descriptor))
+        name = channels.new_token()
+        bound = channels.bind(socket.SOCK_STREAM, private, name, 0o600)
+        if group:
+            os.chown(name, -1, group_id(group), dir_fd=private)
+            os.chmod(name, 0o660, dir_fd=private)
+        bound.listen(128)
+        os.rename(name, CONTROL_SOCKET, src_dir_fd=private, dst_dir_fd=self.runtime.descriptor)
+        return bound
 
     def is_intact(self) -> bool:
         folders = self.runtime.is_intact() and self.state.is_intact()
@@ -105,9 +106,7 @@ class Home:
         for folder, mode in ((self.runtime, 0o711), (self.state, 0o700)):
             if not folder.is_intact():
                 folder.renew(mode)
-        fresh = _open_own_folder(self.channels_path)
-        os.dup2(fresh, self.channels, inheritable=False)
-        os.close(fresh)
+        _replace(self.channels, _open_own_folder(self.channels_path))
 
     def clean_up(self) -> None:
         with contextlib.suppress(OSError):
@@ -208,6 +207,11 @@ def _open_own_folder(path: str) -> int:
         return paths.open_own_folder(name, 0o711, parent)
     finally:
         os.close(parent)
+
+
+def _replace(descriptor: int, fresh: int) -> None:
+    os.dup2(fresh, descriptor, inheritable=False)
+    os.close(fresh)
 
 
 def _leads_to(path: str, descriptor: int) -> bool:
