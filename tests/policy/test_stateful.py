@@ -44,15 +44,16 @@ CHOICES = {
 }
 EDITS = [(name, key, value) for name in NAMES for key in CHOICES for value in CHOICES[key]]
 EDITS += [(name, key, None) for name in NAMES for key in ("remove", "env_file")] * 3
-EDITS += [(name, "command", ("v3",)) for name in NAMES] * 5
-TARGETS = ["all", *NAMES, *(f"{name}:{number}" for name in NAMES for number in (0, 1)), "[ac]"]
+EDITS += [(name, "command", ("v3",)) for name in (*NAMES, "all")] * 8
+TARGETS = ["all"] * 6 + [*NAMES, "[ac]", *(f"{name}:{n}" for name in NAMES for n in (0, 1))]
 SIGNS = ["beat"] * 4 + ["ready", "not_ready", "leaving", "trigger", "extend", "set_timeout"]
 SIGNS += ["open_task", "open_task", "close_task", "process_ended"]
 RESTING = (Phase.STOPPED, Phase.EXITED, Phase.FATAL)
 
 which = st.integers(0, 11)
+mostly = st.sampled_from([True, True, False])
 # The daemon may hear of several things before it lets the fleet settle.
-settles = st.sampled_from([True, True, False])
+settles = mostly
 
 
 class FleetMachine(RuleBasedStateMachine):
@@ -60,11 +61,11 @@ class FleetMachine(RuleBasedStateMachine):
         super().__init__()
         self.system = Simulation()
         self.fleet = self.system.fleet
-        self.file = {name: {} for name in NAMES}
+        self.file = {"a": {}, "b": {"depends_on": "a"}, "c": {"after": "b"}, "d": {}}
         self.awaited = []
         self.is_settled = True
 
-    @initialize(edits=st.lists(st.sampled_from(EDITS), min_size=4, max_size=16), up=st.booleans())
+    @initialize(edits=st.lists(st.sampled_from(EDITS), min_size=4, max_size=16), up=mostly)
     def begin(self, edits, up):
         self.reload(edits, settle=True)
         if up:
@@ -79,7 +80,8 @@ class FleetMachine(RuleBasedStateMachine):
                 version = self.system.digests.get((name, 0), 0) + 1
                 self.system.digests |= {(name, number): version for number in range(4)}
             else:
-                self.file.setdefault(name, {})[key] = value
+                for each in NAMES if name == "all" else name:
+                    self.file.setdefault(each, {})[key] = value
         specs = specs_of({name: self._keys_of(name) for name in self.file})
         with self._command(settle):
             changes = plan.plan(self.fleet.workers, specs, self.system.digests)
@@ -111,7 +113,7 @@ class FleetMachine(RuleBasedStateMachine):
         with self._command(settle):
             self.awaited += self.fleet.scale(name, count).values()
 
-    @rule(delay=st.sampled_from([None] * 10 + [0, 3]), hurry=st.booleans())
+    @rule(delay=st.sampled_from([None] * 25 + [0, 3]), hurry=st.booleans())
     def maybe_shut_down(self, delay, hurry):
         if delay is not None:
             if self.fleet.shutdown and hurry:
@@ -183,8 +185,10 @@ class FleetMachine(RuleBasedStateMachine):
         for instance in self.fleet.instances():
             is_step = instance.phase is Phase.STARTING and instance.spec.readiness == "exit"
             lasting = (*RESTING, Phase.RUNNING, Phase.WAITING, Phase.UNKILLABLE)
-            if instance.phase not in lasting and not is_step:
-                assert self.fleet.deadline() <= instance.deadline()
+            if (deadline := instance.deadline()) is None:
+                assert instance.phase in lasting or is_step
+            else:
+                assert self.fleet.deadline() <= max(deadline, self.system.now)
 
     @invariant()
     def nobody_waits_without_a_cause(self):
@@ -198,6 +202,19 @@ class FleetMachine(RuleBasedStateMachine):
                     or (name in worker.spec.depends_on and other.standing is not Standing.READY)
                     for name, other in others.items()
                 )
+
+    @invariant()
+    def whatever_a_command_waits_for_is_under_way(self):
+        if not self.is_settled or self.fleet.shutdown:
+            return
+        phases = {instance.phase for instance in self.fleet.instances()}
+        for instance in self.fleet.instances():
+            if not instance.stopping.done:
+                assert phases & {Phase.EXAMINING, Phase.DRAINING, Phase.KILLING}
+            if instance.phase is Phase.WAITING and not instance.starting.done:
+                assert self.fleet.worker_of(instance).gate.standing is Standing.PENDING
+        if any(worker.rollout for worker in self.fleet.workers.values()):
+            assert any(worker.tally[Standing.PENDING] for worker in self.fleet.workers.values())
 
     def teardown(self):
         for _ in range(100):
@@ -272,7 +289,7 @@ def test_the_fleet_keeps_its_promises_in_any_order_of_events():
     run_state_machine_as_test(
         FleetMachine,
         settings=settings(
-            max_examples=int(examples or 150),
+            max_examples=int(examples or 300),
             derandomize=not examples,
             stateful_step_count=50,
             suppress_health_check=list(HealthCheck),
