@@ -40,6 +40,7 @@ _HIDING_AWAITABLES = (
     "async_generator_athrow",
     "coroutine_wrapper",
 )
+_OWN_THREAD_MODULES = ("supervisord_lite.worker.", "supervisord_lite.jobs.timer")
 _SO_COOKIE = 57
 
 _address = os.environ.get("NOTIFY_SOCKET", "")
@@ -307,7 +308,7 @@ def _stack_sections() -> Iterator[str]:
 def _is_our_thread(frames: list[FrameType]) -> bool:
     """The reporter, or a thread of the worker toolkit that runs none of the program's code."""
     modules = {str(frame.f_globals.get("__name__")) for frame in frames} - {"threading", __name__}
-    toolkit = modules and all(name.startswith("supervisord_lite.worker.") for name in modules)
+    toolkit = modules and all(name.startswith(_OWN_THREAD_MODULES) for name in modules)
     return bool(toolkit) or frames[0].f_code.co_name == "_report_stacks"
 
 

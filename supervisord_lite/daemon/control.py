@@ -157,7 +157,8 @@ class ControlServer:
     async def listen_on(self, bound: socket.socket) -> None:
         if self._server:
             self._server.close()
-        self._server = await asyncio.start_unix_server(
+        # Not start_unix_server, which on 3.13 looks up the passing name that it was bound under.
+        self._server = await asyncio.start_server(
             self._serve, sock=bound, limit=MAX_REQUEST_SIZE
         )
 

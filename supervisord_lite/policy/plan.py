@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from supervisord_lite.config.spec import WorkerSpec
+from supervisord_lite.config.spec import Probe, WorkerSpec
 from supervisord_lite.config.tables import settings
 from supervisord_lite.policy.instance import Instance
 from supervisord_lite.policy.machine import Phase
@@ -117,6 +117,12 @@ def _watches_closer(instance: Instance, spec: WorkerSpec) -> bool:
         return True
     if spec.timeout is None:
         return False
-    if old.timeout is None or spec.timeout < old.timeout or (old.probe and not spec.probe):
+    if old.timeout is None or spec.timeout < old.timeout:
+        return True
+    if _aim(old.probe) != _aim(spec.probe):  # a mistyped one must not stall every replica
         return True
     return spec.must_beat and not old.must_beat and not run.watchdog.armed
+
+
+def _aim(probe: Probe | None) -> object:
+    return probe and (probe.http, probe.tcp, probe.exec)

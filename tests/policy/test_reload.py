@@ -7,6 +7,7 @@ from tests.policy.rig import Rig, outcomes, running
 
 V2 = {"command": ("v2",)}
 PROBE = {"probe": Probe(tcp="localhost:1", interval=5)}
+SLOWER_PROBE = {"probe": Probe(tcp="localhost:1", interval=6)}
 OTHER_PROBE = {"probe": Probe(tcp="localhost:2", interval=5)}
 
 
@@ -47,7 +48,8 @@ def test_a_reload_touches_only_what_changed():
         ({"heartbeat_timeout": 5}, {"heartbeat_timeout": 4}, "restart"),
         ({"heartbeat_timeout": "off"}, {"heartbeat_timeout": 99}, "restart"),
         ({}, {"heartbeat_timeout": 99}, "restart"),
-        (PROBE, OTHER_PROBE, "update"),
+        (PROBE, SLOWER_PROBE, "update"),
+        (PROBE, OTHER_PROBE, "restart"),
         (PROBE, {"heartbeat_timeout": 99}, "restart"),
         ({}, {"ready": "exit"}, "restart"),
     ],
@@ -91,7 +93,7 @@ def test_a_lowered_timeout_applies_only_to_new_runs():
 
 def test_a_new_probe_gets_a_whole_window():
     rig = running(app=PROBE)
-    rig.wait(14).reload(app=OTHER_PROBE)
+    rig.wait(14).reload(app=SLOWER_PROBE)
     assert rig.wait(15).reasons() == []
 
 
@@ -113,7 +115,7 @@ def test_an_edited_env_file_is_a_change_for_those_that_read_the_old_one():
 
 def test_a_probe_that_was_held_back_is_applied_once_no_restart_is_needed():
     rig = running(app={**PROBE, "count": 2})
-    file = {"app": {**OTHER_PROBE, "count": 2}}
+    file = {"app": {**SLOWER_PROBE, "count": 2}}
     rig.digests = {("app", 0): 1, ("app", 1): 1}
     rig.reload(**file)
     rig.exit("app:0")
