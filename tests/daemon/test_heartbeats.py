@@ -2,7 +2,6 @@ import asyncio
 import os
 import shutil
 import socket
-import time
 
 from supervisord_lite.system.channels import Channel, Switchboard
 from tests.daemon.support import (
@@ -165,7 +164,10 @@ def test_systemd_notify_and_the_sdnotify_package_work_unchanged(box):
     assert box.wait_state("package:0", status="up", restarts=0)["heartbeat_age"] is not None
 
 
-def test_a_sender_that_fills_the_socket_is_not_left_to_wait_for_a_batch(box):
+def test_a_sender_that_fills_the_socket_is_not_left_to_wait_for_a_batch(box, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("supervisord_lite.system.channels.monotonic", lambda: now[0])
+
     class Counter:
         beats = 0
 
@@ -180,7 +182,7 @@ def test_a_sender_that_fills_the_socket_is_not_left_to_wait_for_a_batch(box):
             line.connect(str(box / "token"))
             batched = []
             for burst in (1, 1, 1, 1, 10, 1):
-                time.sleep(board.batched.pause)
+                now[0] += board.batched.pause
                 for _ in range(burst):
                     line.send(b"WATCHDOG=1")
                 batched.append(not board.prompt.poll())
