@@ -17,8 +17,6 @@ from supervisord_lite.jobs.rights import Account, acting_as, is_shared, keeper
 _NEEDED = (3, 35)  # for RETURNING
 # SQLite's own wait grows to 100 ms, which lets busy workers starve a producer.
 _LONGEST_PAUSE = 0.005
-# A commit writes whole pages, and a job is usually far smaller than the default of 4,096.
-_FOR_A_NEW_FILE = ("page_size = 1024", "journal_mode = WAL")
 _SETTINGS = (
     "synchronous = FULL",
     "foreign_keys = ON",
@@ -75,7 +73,7 @@ class SQLite(Database):
                     isolation_level=None,
                     check_same_thread=False,
                 )
-        for setting in (*(_FOR_A_NEW_FILE if self._create else ()), *_SETTINGS):
+        for setting in ("journal_mode = WAL", *_SETTINGS) if self._create else _SETTINGS:
             self._transact([(f"PRAGMA {setting}", {})])
 
     def _make_file(self) -> None:
