@@ -18,8 +18,6 @@ from supervisord_lite.daemon.events import Event
 from supervisord_lite.daemon.log import to_json
 from supervisord_lite.daemon.metrics import CONTENT_TYPE, Depths, Metrics
 from supervisord_lite.daemon.supervisor import Supervisor
-from supervisord_lite.policy.instance import Instance
-from supervisord_lite.policy.machine import Phase
 from supervisord_lite.system.threads import Pool
 
 _ROWS_AT_ONCE = 100
@@ -108,8 +106,8 @@ class Endpoints:
         lacking = [
             name
             for name, worker in fleet.workers.items()
-            if not any(map(_is_ready, worker.with_runs))
-            and any(i.wanted and i.phase is not Phase.EXITED for i in worker.instances.values())
+            if not any(instance.is_ready for instance in worker.with_runs)
+            and any(instance.should_run for instance in worker.instances.values())
         ]
         return f"no ready instance of {text.listed(lacking)}" if lacking else None
 
@@ -142,11 +140,6 @@ class Endpoints:
         usage = await self._metrics.usage()
         render = self._metrics.snapshot(await self._rows(), usage, ready=not self._why_unready())
         return Page(200, await self._renderer.run(render), CONTENT_TYPE)
-
-
-def _is_ready(instance: Instance) -> bool:
-    run = instance.run
-    return instance.phase is Phase.RUNNING and run is not None and not run.withholds_readiness
 
 
 class _Shared:

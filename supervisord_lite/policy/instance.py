@@ -58,6 +58,14 @@ class Instance:
         self.stopping = Attempt().finish()
 
     @property
+    def should_run(self) -> bool:
+        return self.wanted and self.phase is not Phase.EXITED
+
+    @property
+    def is_ready(self) -> bool:
+        return self.phase is Phase.RUNNING and not (self.run and self.run.withholds_readiness)
+
+    @property
     def is_serving(self) -> bool:
         """Running, and not about to be stopped."""
         return self.phase is Phase.RUNNING and self.wanted and self.stopping.done

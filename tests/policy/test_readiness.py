@@ -115,3 +115,12 @@ def test_an_empty_status_clears_the_last():
     assert rig["app"].run.status == "loading"
     rig.say("app", "status", "")
     assert rig["app"].run.status is None
+
+
+def test_a_run_that_takes_back_its_readiness_should_still_run():
+    rig = Rig(app={})
+    rig.say("app", "ready")
+    (instance,) = rig.fleet.instances()
+    assert (instance.should_run, instance.is_ready) == (True, True)
+    rig.say("app", "not_ready")
+    assert (instance.should_run, instance.is_ready) == (True, False)
