@@ -10,6 +10,7 @@ from supervisord_lite import text
 from supervisord_lite.cli import render
 from supervisord_lite.cli.connection import Connection, pass_connection
 from supervisord_lite.config import load, locate
+from supervisord_lite.config.command import interpreter_problem
 from supervisord_lite.config.expand import fill
 from supervisord_lite.config.spec import WorkerSpec
 from supervisord_lite.errors import ConfigError
@@ -66,8 +67,10 @@ def _spawn_problems(spec: WorkerSpec) -> Iterator[str]:
     for command in filter(None, [spec.command, spec.probe.exec if spec.probe else None]):
         program = fill(command[0], 0)
         path = os.path.join(directory, program) if "/" in program else program
-        if not shutil.which(path, path=search):
+        if not (found := shutil.which(path, path=search)):
             yield f"{program} is not found, or cannot be run"
+        elif problem := interpreter_problem(found, directory):
+            yield f"{program} cannot be run: {problem}"
 
 
 @click.command()

@@ -82,12 +82,20 @@ class Connection:
             return url
         if not self.config:
             with contextlib.suppress(NotRunning):
-                running: str | None = self.ask("jobs-url")["url"]
-                return running
-        from supervisord_lite.config.load import load
+                return self._daemons_jobs_url()
+        from supervisord_lite.config.load import jobs_url
 
         path = self.config or locate.default_file()
-        return (path and load(path).jobs.url) or os.environ.get("SV_JOBS_URL")
+        try:
+            return (path and jobs_url(path)) or os.environ.get("SV_JOBS_URL")
+        except ConfigError:  # the URL may come from a variable that only the daemon has
+            with contextlib.suppress(Unreachable):
+                return self._daemons_jobs_url()
+            raise
+
+    def _daemons_jobs_url(self) -> str | None:
+        url: str | None = self.ask("jobs-url")["url"]
+        return url
 
     def folder_choices(self, choices: Callable[[Folders, int], list[str]]) -> list[str]:
         """The user's before the system's."""
@@ -117,7 +125,11 @@ class Connection:
                 continue
         if denied:
             raise Unreachable(f"no permission to use {denied}; see [daemon] socket_group")
-        raise NotRunning(f"no daemon is running at {paths[0]}")
+        if self._socket_path or self.config:
+            raise NotRunning(f"no daemon is running at {paths[0]}")
+        raise NotRunning(
+            "no daemon is running in the default folders; for one with its own, give -c FILE"
+        )
 
     def _check(self, greeting: Answer) -> None:
         theirs = greeting["config"]

@@ -22,17 +22,46 @@ _MODULES = {
 }
 _HOMES = {command: module for module, commands in _MODULES.items() for command in commands}
 _PATH = click.Path(readable=False)
+_FROM_SUPERVISORCTL = {
+    "tail": "logs",
+    "maintail": "events",
+    "reread": "reload --dry-run",
+    "update": "reload",
+    "pid": "status",
+    "help": "--help",
+    "version": "--version",
+}
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_HOMES)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            if error.option_name in ("--json", "--no-wait"):
+                ctx.fail(f"{error.option_name} goes after the command.")
+            raise
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            for option in self.params:
+                if error.option_name in option.opts and option.metavar:
+                    example = f"svctl {error.option_name} {option.metavar} {ctx.invoked_subcommand}"
+                    ctx.fail(f"{error.option_name} goes before the command: {example}")
+            raise
+
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _HOMES:
             if ctx.resilient_parsing:
                 return None
-            ctx.fail(f"No such command {cmd_name!r}{text.suggestion(cmd_name, _HOMES) or '.'}")
+            ours = _FROM_SUPERVISORCTL.get(cmd_name)
+            hint = f"; use 'svctl {ours}'." if ours else text.suggestion(cmd_name, _HOMES)
+            ctx.fail(f"No such command {cmd_name!r}{hint or '.'}")
         module = import_module(f"supervisord_lite.cli.{_HOMES[cmd_name]}")
         found = (each for each in vars(module).values() if isinstance(each, click.Command))
         return next(command for command in found if command.name == cmd_name)

@@ -1,5 +1,6 @@
 """A command as users write it, turned into arguments."""
 
+import os
 import re
 import shlex
 import unicodedata
@@ -15,6 +16,23 @@ FALSE_SPACE = re.compile("[\u00a0\u2000-\u200a\u202f\u3000]")
 
 # The escapes that a shell knows and shlex does not.
 _ESCAPES = {"\\\n": "", "\\$": "$", "\\`": "`"}
+
+
+def interpreter_problem(program: str, directory: str) -> str | None:
+    """What is wrong with a script's #! line, for which the kernel says only "No such file"."""
+    try:
+        with open(os.path.join(directory, program), "rb") as file:
+            first = file.readline(256)
+    except OSError:
+        return None
+    if not (named := re.match(rb"#![ \t]*([^\s\0]+)", first)):
+        return None
+    if first.endswith(b"\r\n"):
+        return "its #! line ends in CRLF; save it with LF endings"
+    interpreter = os.fsdecode(named[1])
+    if not os.path.exists(os.path.join(directory, interpreter)):
+        return f"its interpreter {interpreter} does not exist"
+    return None
 
 
 def _unescape(quoted: re.Match[str]) -> str:

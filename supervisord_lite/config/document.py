@@ -18,6 +18,9 @@ _LOOKALIKES = {
     "\r": "a line that ends in CR alone",
     **dict.fromkeys("\u2018\u2019\u201c\u201d", "a curly quote"),
 }
+_SUPERVISORD_SECTION = re.compile(r"^\[(?:program:|supervisord\])", re.M)
+# A bare word, or a number with a unit.
+_UNQUOTED = re.compile(r"\s*[\w.-]+\s*=\s*(?:[\d.]+ ?)?([A-Za-z]+|[/$~])")
 
 
 class Decimal(float):
@@ -52,9 +55,22 @@ def parse(source: str, path: str) -> Table:
     try:
         return tomli.loads(source, parse_float=Decimal)
     except (ValueError, RecursionError) as error:
-        found = error.doc[error.pos :][:1] if isinstance(error, tomli.TOMLDecodeError) else ""
-        cause = f": found {_LOOKALIKES[found]}" if found in _LOOKALIKES else ""
+        cause = _cause(error) if isinstance(error, tomli.TOMLDecodeError) else ""
         raise ConfigError(f"{path}: not valid TOML: {error}{cause}") from None
+
+
+def _cause(error: tomli.TOMLDecodeError) -> str:
+    """Never quotes the line, which may hold a secret."""
+    if found := _LOOKALIKES.get(error.doc[error.pos :][:1]):
+        return f": found {found}"
+    if _SUPERVISORD_SECTION.search(error.doc):
+        return "; for a supervisord config, see svctl import"
+    if unquoted := _UNQUOTED.match(error.doc.split("\n")[error.lineno - 1]):
+        if unquoted[1].lower() not in ("true", "false"):
+            return '; text and durations need quotes, as in "30s"'
+        if not unquoted[1].islower():
+            return "; write true and false in lower case"
+    return ""
 
 
 def read_table(path: str, name: str) -> Table:

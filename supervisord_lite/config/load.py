@@ -14,7 +14,15 @@ from supervisord_lite.config.command import SCRIPT
 from supervisord_lite.config.document import Table
 from supervisord_lite.config.expand import absolute, escape
 from supervisord_lite.config.order import WrongOrder, in_start_order
-from supervisord_lite.config.spec import MAX_INSTANCES, SECTIONS, Backoff, Config, Probe, WorkerSpec
+from supervisord_lite.config.spec import (
+    MAX_INSTANCES,
+    SECTIONS,
+    Backoff,
+    Config,
+    JobsSpec,
+    Probe,
+    WorkerSpec,
+)
 from supervisord_lite.config.tables import (
     WrongKey,
     as_table,
@@ -39,6 +47,13 @@ def load(path: str, variables: Mapping[str, str] = os.environ) -> Config:
 
 def from_text(source: str, path: str, variables: Mapping[str, str] = os.environ) -> Config:
     return _build(document.parse(source, path), path, variables)
+
+
+def jobs_url(path: str) -> str | None:
+    """From `[jobs]` alone, as the rest may need variables that only the daemon has."""
+    table, scope = document.read_table(path, "jobs"), Scope(os.path.dirname(path), os.environ)
+    with _blaming(path):
+        return JobsSpec(**read_table(JobsSpec, table, scope, "jobs")).url
 
 
 def from_command(command: Sequence[str], worker: Table, daemon: Table) -> Config:

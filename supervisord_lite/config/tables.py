@@ -20,6 +20,19 @@ class Setting(NamedTuple):
     live: bool = True
 
 
+# What other supervisors call our keys, where spelling alone would not lead to them.
+_KNOWN_ELSEWHERE = {
+    **dict.fromkeys(["numprocs", "instances", "replicas"], "count"),
+    **dict.fromkeys(["cwd", "dir", "working_dir"], "directory"),
+    "env": "environment",
+    "autorestart": "restart",
+    "startsecs": "min_uptime",
+    "startretries": "max_restarts",
+    "stopwaitsecs": "drain_timeout",
+    "stdout_logfile": "log_file",
+}
+
+
 class WrongKey(Exception):
     def __init__(self, key: str, problem: object) -> None:
         super().__init__(text.printable(f"{key[:250]}: {problem}"))
@@ -40,8 +53,15 @@ def as_table(value: Any, where: str) -> dict[str, Any]:
 def refuse_unknown(table: Mapping[str, Any], known: Mapping[str, Any], where: str) -> None:
     for key in table:
         if key not in known:
-            hint = text.suggestion(key, known) or f"; expected {text.listed(known, most=10)}"
-            raise WrongKey(f"{where}.{key}" if where else key, "unknown key" + hint)
+            raise WrongKey(f"{where}.{key}" if where else key, "unknown key" + _hint(key, known))
+
+
+def _hint(key: str, known: Mapping[str, Any]) -> str:
+    if key == "include":
+        return "; include goes at the top of the main file, before any table"
+    ours = _KNOWN_ELSEWHERE.get(key.lower(), "")
+    nearest = text.suggestion(ours if ours in known else key, known)
+    return nearest or f"; expected {text.listed(known, most=10)}"
 
 
 def read_value(kind: Kind, value: Any, scope: Scope, key: str) -> Any:

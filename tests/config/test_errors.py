@@ -12,6 +12,9 @@ from tests.config.support import PATH, config, one_worker, refusal, worker
     [
         ("comand = 1", "comand: unknown key; did you mean 'command'?"),
         ("Count = 1", "Count: unknown key; did you mean 'count'?"),
+        ("numprocs = 1", "numprocs: unknown key; did you mean 'count'?"),
+        ("env = {}", "env: unknown key; did you mean 'environment'?"),
+        ("include = []", "include: unknown key; include goes at the top of the main file"),
         ("backoff.maxi = 1", "backoff.maxi: unknown key; did you mean 'max'?"),
         ("probe.url = 1", "probe.url: unknown key; expected http, tcp, exec, interval"),
         ("count = -1", "count: expected a whole number from 0 to 10000, not -1"),
@@ -76,6 +79,23 @@ def test_a_wrong_value_names_the_file_the_key_and_what_is_expected(lines, messag
 )
 def test_a_wrong_layout_is_named(source, message):
     assert refusal(config, source).startswith(f"{PATH}: {message}")
+
+
+@pytest.mark.parametrize(
+    ("source", "ending"),
+    [
+        ("drain_timeout = 30s", '; text and durations need quotes, as in "30s"'),
+        ("a = 1\r\nKEY=hunter2\r\n", '; text and durations need quotes, as in "30s"'),
+        ("directory = /srv", '; text and durations need quotes, as in "30s"'),
+        ("shell = True", "; write true and false in lower case"),
+        ("; mail\n[program:mail]", "; for a supervisord config, see svctl import"),
+        ("shell = true\nshell = true", "(at end of document)"),
+    ],
+)
+def test_a_slip_in_the_syntax_gets_a_hint(source, ending):
+    message = refusal(config, source)
+    assert message.endswith(ending)
+    assert "hunter2" not in message
 
 
 @pytest.mark.parametrize("table", ["workers.w", "defaults", *SECTIONS])

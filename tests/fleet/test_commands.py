@@ -179,6 +179,39 @@ def test_check_needs_no_daemon(box):
     assert "cycle" in box.svctl("check", expect=78).stderr
 
 
+def test_check_names_a_script_that_the_kernel_would_not_find(box):
+    scripts = {"windows": "#!/bin/sh\r\n", "moved": "#!/no/such/python\n", "fine": "#!/bin/sh\n"}
+    for name, content in scripts.items():
+        box.write(name, content).chmod(0o755)
+    box.configure({name: {"command": f"./{name}"} for name in scripts})
+    assert sorted(json.loads(box.svctl("check", "--json").stdout)["warnings"]) == [
+        "moved: ./moved cannot be run: its interpreter /no/such/python does not exist",
+        "windows: ./windows cannot be run: its #! line ends in CRLF; save it with LF endings",
+    ]
+
+
+def test_a_misplaced_option_or_a_supervisorctl_command_gets_a_hint(box):
+    hints = {
+        "status -s x": "-s goes before the command: svctl -s SOCKET status",
+        "dlq list --config x": "--config goes before the command",
+        "--json status": "--json goes after the command",
+        "tail web": "use 'svctl logs'",
+    }
+    for typed, hint in hints.items():
+        assert hint in box.svctl(*typed.split(), expect=2).stderr
+
+
+def test_jobs_need_none_of_the_daemons_variables(box):
+    workers, plain = {"web": sleeper(environment={"KEY": "${DAEMONS_OWN}"})}, dict(box.env)
+    box.configure(workers, jobs={"url": "jobs.db"})
+    box.svctl("jobs", "put", "mail", "1")
+    box.configure(workers, jobs={"url": "${DAEMONS_OWN}"})
+    assert "jobs.url" in box.svctl("jobs", "stats", expect=78).stderr
+    box.env["DAEMONS_OWN"] = "jobs.db"
+    box.start()
+    assert "mail" in box.svctl("jobs", "stats", env=plain).stdout
+
+
 def test_a_rolling_restart_waits_for_each_instance(box):
     before = start_all(box, {"web": shell("tell READY=1; idle", count=4)})
     box.request("stop", targets=["web:2"])
