@@ -35,6 +35,7 @@ async def see_out(
     for active in list(supervisor.by_token.values()):
         active.kill()
         active.close()
+        supervisor.incidents.record(active)
 
     why, exit_code, killed, _ = outcome
     level = "error" if exit_code else "info"

@@ -12,11 +12,11 @@ from supervisord_lite.daemon import stacks
 from supervisord_lite.daemon.reading import Evidence
 from supervisord_lite.errors import UserError
 from supervisord_lite.system import procfs, spawn
-from supervisord_lite.system.reporters import Reporter
+from supervisord_lite.system.reporters import Answer, Reporter
 
 if TYPE_CHECKING:
     from supervisord_lite.daemon.runs import ActiveRun
-    from supervisord_lite.system.facts import Baseline
+    from supervisord_lite.system.facts import Baseline, ProcessFacts
 
 # CPU use cannot be told from a shorter time.
 _SHORTEST_READING = 0.05
@@ -24,6 +24,12 @@ _SHORTEST_READING = 0.05
 _FRESH_FOR = 1.0
 _MOST_REPORTERS = 64
 _MOST_SPIED = 4
+# Long enough for a thread that only has to queue for the GIL.
+_GENTLE_TIME = 0.1
+# How long a newer answer is worth waiting for, with the one from before the deadline in hand.
+_UPDATE_TIME = 0.025
+# They are parsed on the loop, so a run's processes share these.
+_MOST_LINES = 12_000
 
 
 class Survey(NamedTuple):
@@ -38,30 +44,62 @@ class Examination:
         self._active, self.child = active, child
         self._supervisor = supervisor = active.supervisor
         self._began = monotonic()
-        self.evidence = Evidence()
+        self._awaited = self._awaited_sign()
+        self._processes: list[ProcessFacts] = []
+        self._spied: dict[int, list[stacks.Section]] = {}
         self._roots = [child] if child else supervisor.trees.roots([active.tree])[active.tree]
-        for reporter in self._reporters():
-            reporter.ask_afresh()
+        self._answers = {reporter.pid: reporter.ask() for reporter in self._reporters()}
         self._survey = supervisor.examiners.run(self._take_survey)
         self._spying = supervisor.background(self._spy_on_unequipped())
 
+    @property
+    def evidence(self) -> Evidence:
+        """Whatever has arrived. It is parsed only now, so that the kill need not wait for that."""
+        found = {
+            pid: stacks.parse(
+                answer.text.decode(errors="replace"),
+                answer.threads,
+                _MOST_LINES // len(self._answers),
+            )
+            for pid, answer in self._answers.items()
+        }
+        return Evidence(self._processes, self._spied | {p: s for p, s in found.items() if s})
+
     def is_fresh(self, child: int | None) -> bool:
-        return child == self.child and monotonic() - self._began < _FRESH_FOR
+        same_wait = child == self.child and (child or self._awaited == self._awaited_sign())
+        return bool(same_wait) and monotonic() - self._began < _FRESH_FOR
 
     async def finish(self, time_limit: float, *, doomed: bool) -> None:
         until = monotonic() + time_limit
         asking = [self._ask(reporter, until, doomed) for reporter in self._reporters()]
-        parts = asyncio.gather(self._collect_facts(), self._spying, *asking)
-        # The reporters keep to the limit themselves, and need a moment to hand in what they have.
-        with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(parts, time_limit + 0.005)
+        parts = [self._spying, *map(self._supervisor.background, (self._collect_facts(), *asking))]
+        await asyncio.wait(parts, timeout=time_limit)
+        for part in parts:
+            part.cancel()
+
+    async def owns(self, pid: int) -> bool:
+        """Whether that process is the run's. A worker can name any, and outlive its own pid."""
+        tree = self._active.tree
+        while (session := procfs.session_of(pid)) not in (None, tree.pid):
+            try:
+                check = partial(self._supervisor.trees.owns, tree, pid)
+                return await self._supervisor.examiners.run(check)
+            except OSError:  # out of descriptors, for now
+                await asyncio.sleep(0.1)
+        return session is not None
 
     async def spy_on_silent(self) -> None:
         """For a live run: a process whose reporter cannot get the GIL is read from outside."""
-        await self._spy([each.pid for each in self._reporters()])
+        silent = [pid for pid, answer in self._answers.items() if not answer.text]
+        await self._spy([pid for pid in silent if await self.owns(pid)])
 
     def abandon(self) -> None:
         self._spying.cancel()
+
+    def _awaited_sign(self) -> object:
+        """Changes when the run meets the deadline that it was near."""
+        watchdog = self._active.run.watchdog
+        return watchdog.tightest_task() or watchdog.since
 
     def _reporters(self) -> list[Reporter]:
         reporters = self._active.reporters
@@ -79,9 +117,6 @@ class Examination:
         spied = [pid for pid in baseline.threads if facts.is_python(pid)] if _py_spy() else []
         return Survey(baseline, spied)
 
-    async def is_own(self) -> bool:
-        return await asyncio.shield(self._survey) is not None
-
     async def _collect_facts(self) -> None:
         with contextlib.suppress(OSError):
             if survey := await asyncio.shield(self._survey):
@@ -89,12 +124,25 @@ class Examination:
 
                 await asyncio.sleep(survey.baseline.time + _SHORTEST_READING - monotonic())
                 collect = partial(facts.collect, self._roots, survey.baseline)
-                self.evidence.processes = await self._supervisor.examiners.run(collect)
+                self._processes = await self._supervisor.examiners.run(collect)
 
     async def _ask(self, reporter: Reporter, until: float, doomed: bool) -> None:
-        report = await reporter.stacks(until, doomed=doomed)
-        if sections := stacks.parse(report, reporter.threads):
-            self.evidence.stacks[reporter.pid] = sections
+        earlier, answer = self._answers.get(reporter.pid), reporter.ask()
+        if earlier and earlier.text and earlier is not answer:
+            await answer.wait(min(until, monotonic() + _UPDATE_TIME))
+            if answer.ended.done() and answer.text:
+                self._answers[reporter.pid] = answer
+            return
+        self._answers[reporter.pid] = answer
+        if doomed:
+            await answer.wait(min(until, answer.asked_at + _GENTLE_TIME))
+            if await self._needs_dump(reporter.pid, answer) and await reporter.force_dump(until):
+                # A loop that sits in select() is not holding the GIL, and has tasks to tell of.
+                until = until if b"selectors.py" in answer.text else 0
+        await answer.wait(until)
+
+    async def _needs_dump(self, pid: int, answer: Answer) -> bool:
+        return not answer.text and await self.owns(pid) and not answer.text
 
     async def _spy_on_unequipped(self) -> None:
         with contextlib.suppress(OSError):
@@ -104,8 +152,7 @@ class Examination:
                 )
 
     async def _spy(self, pids: list[int]) -> None:
-        missing = [pid for pid in pids if pid not in self.evidence.stacks][:_MOST_SPIED]
-        await asyncio.gather(*map(self._spy_on, missing))
+        await asyncio.gather(*map(self._spy_on, pids[:_MOST_SPIED]))
 
     async def _spy_on(self, pid: int) -> None:
         def launch() -> spawn.Launch:
@@ -120,7 +167,7 @@ class Examination:
             async with self._supervisor.spy_permits:
                 done = await asyncio.wait_for(self._supervisor.commands.run(launch), 3)
             if done.returncode == 0:
-                self.evidence.stacks[pid] = stacks.from_py_spy(done.output)
+                self._spied[pid] = stacks.from_py_spy(done.output)
 
 
 @cache

@@ -16,7 +16,7 @@ from supervisord_lite.policy.instance import EXAMINATION_TIME
 from supervisord_lite.policy.machine import Event
 from supervisord_lite.policy.run import Reason, overran
 from supervisord_lite.policy.watchdog import Task
-from supervisord_lite.system import incident_files
+from supervisord_lite.system import incident_files, procfs
 from supervisord_lite.system.incident_files import Filed, Incident
 from supervisord_lite.system.threads import Pool, must_succeed
 
@@ -38,11 +38,12 @@ class Incidents:
         # One thread, so that a reader always sees what was recorded before it asked.
         self._files = Pool("incidents")
         self._state_dir = supervisor.home.state.descriptor
+        self._children_to_kill = 0
         self._unsaved: deque[Incident] = deque(maxlen=_MOST_UNSAVED)
 
     @property
     def is_writing(self) -> bool:
-        return self._files.pending > 0
+        return self._files.pending > 0 or self._children_to_kill > 0
 
     def after_writing(self, job: Callable[[], None]) -> None:
         self._files.submit(job, must_succeed)
@@ -64,34 +65,45 @@ class Incidents:
         self._supervisor.background(collect(active.examination))
 
     def kill_child(self, active: ActiveRun, task: Task) -> None:
-        async def examine_and_kill(examination: Examination) -> None:
-            await examination.finish(_COLLECTING_TIME, doomed=True)
-            if not await examination.is_own():
+        examination = self._examination(active, task.pid)
+        if active.examination is examination:
+            active.examination = None
+        self._children_to_kill += 1
+        self._supervisor.background(self._examine_and_kill(active, task, examination))
+
+    async def _examine_and_kill(
+        self, active: ActiveRun, task: Task, examination: Examination
+    ) -> None:
+        try:
+            if await examination.owns(task.pid):
+                await examination.finish(_COLLECTING_TIME, doomed=True)
+            elif procfs.session_of(task.pid) is not None:
+                active.run.child_stalled_at = float("-inf")  # so an exit now has its own incident
                 problem = f"a task names process {task.pid}, which is not one of this run's"
                 self._supervisor.bus.warn(
                     "bad-message", instance=active.instance.name, problem=problem
                 )
                 return
+            else:
+                examination.abandon()
+            killed = active.listener.is_alive(task.pid) and procfs.session_of(task.pid) is not None
+            if killed:
+                active.kill_child(task.pid)
             problem = overran(task.name, task.timeout)
             incident = self._describe(active, Reason.STALL, problem, examination.evidence)
             incident |= {"pid": task.pid, "task": task.name, "exit_code": None}
-            active.kill_child(task.pid)
-            self._keep(active, incident | {"signal": "SIGKILL", "killed_by_supervisor": True})
-
-        examination = self._examination(active, task.pid)
-        if active.examination is examination:
-            active.examination = None
-        self._supervisor.background(examine_and_kill(examination))
+            incident |= {"signal": "SIGKILL" if killed else None, "killed_by_supervisor": killed}
+            self._keep(active, incident)
+        finally:
+            self._children_to_kill -= 1
 
     def record(self, active: ActiveRun) -> None:
         """For a run that has ended, or cannot be made to."""
         run = active.run
         if run.reason and not run.reported:
             run.reported = True
-            examined = run.examined and active.examination and not active.examination.child
-            evidence = (
-                active.examination.evidence if examined and active.examination else Evidence()
-            )
+            examination = active.examination if run.examined else None
+            evidence = examination.evidence if examination and not examination.child else Evidence()
             self._keep(active, self._describe(active, run.reason, run.summary, evidence))
 
     async def index(self, wanted: Callable[[str], bool] = lambda _: True) -> list[Filed]:
@@ -167,6 +179,9 @@ class Incidents:
 
     def _saved(self, incident: Incident, error: Exception | None) -> None:
         if isinstance(error, OSError):
+            own = [each for each in self._unsaved if each["instance"] == incident["instance"]]
+            if len(own) >= incident_files.KEPT_PER_INSTANCE:
+                self._unsaved.remove(own[0])
             self._unsaved.append(incident)
             self._supervisor.bus.warn("incident-not-saved", problem=error.strerror)
         elif error:

@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import socket
 import struct
+from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from supervisord_lite.daemon.listener import MAX_PROCESSES_PER_RUN
 from supervisord_lite.daemon.log import to_json
 from supervisord_lite.daemon.runs import ActiveRun
+from supervisord_lite.errors import UserError
 from supervisord_lite.system import channels, descriptors
 from supervisord_lite.system.reporters import Reporter
 
@@ -19,6 +21,7 @@ _LINE_SIZE = 256
 _PATIENCE = 10.0
 _MOST_UNANNOUNCED = 1024
 _ACCEPTS_AT_ONCE = 32
+_MOST_QUESTIONS_PER_RUN = 128
 
 
 class Queries:
@@ -29,6 +32,7 @@ class Queries:
         self.path = f"{supervisor.home.channels_path}/{self.name}"
         self._server: socket.socket | None = None
         self._unannounced: dict[socket.socket, asyncio.TimerHandle] = {}
+        self._questions: dict[ActiveRun, deque[tuple[socket.socket, str]]] = {}
         self.listen_on(self.bind())
 
     def bind(self) -> socket.socket:
@@ -59,8 +63,9 @@ class Queries:
                 return
             descriptors.note(line.fileno())
             line.setblocking(False)
-            if len(self._unannounced) >= _MOST_UNANNOUNCED:
-                self._take(next(iter(self._unannounced))).close()
+            room = 1 if descriptors.is_scarce(line.fileno()) else _MOST_UNANNOUNCED
+            if len(self._unannounced) >= room:
+                self._hear(next(iter(self._unannounced)))  # its last chance
             self._unannounced[line] = self._loop.call_later(_PATIENCE, self._give_up, line)
             self._loop.add_reader(line, self._hear, line)
 
@@ -87,7 +92,7 @@ class Queries:
         ):
             self._add_reporter(active, line, words[2:])
         elif active and words[0] == "outcome" and len(words) == 3:
-            self._supervisor.background(self._tell_outcome(active, line, words[2]))
+            self._queue_question(active, line, words[2])
         else:
             line.close()
 
@@ -100,8 +105,26 @@ class Queries:
         active.reporters[pid] = Reporter(line, pid, how, lambda: active.reporters.pop(pid))
         active.signs.paces_its_beats()
 
+    def _queue_question(self, asker: ActiveRun, line: socket.socket, run: str) -> None:
+        """A run gets one answer at a time, so that a flood of questions delays only its own."""
+        if asker not in self._questions:
+            self._questions[asker] = deque()
+            self._supervisor.background(self._answer_questions(asker))
+        if len(self._questions[asker]) < _MOST_QUESTIONS_PER_RUN:
+            self._questions[asker].append((line, run))
+        else:
+            line.close()
+
+    async def _answer_questions(self, asker: ActiveRun) -> None:
+        try:
+            while self._questions[asker] and asker.token in self._supervisor.by_token:
+                await self._tell_outcome(asker, *self._questions[asker].popleft())
+        finally:
+            for line, _ in self._questions.pop(asker):
+                line.close()
+
     async def _tell_outcome(self, asker: ActiveRun, line: socket.socket, run: str) -> None:
-        with line, contextlib.suppress(OSError, asyncio.TimeoutError):
+        with line, contextlib.suppress(OSError, UserError, asyncio.TimeoutError):
             answer = to_json(await self._outcome(asker.instance.spec.name, run)) + b"\n"
             await asyncio.wait_for(self._loop.sock_sendall(line, answer), _PATIENCE)
 

@@ -23,8 +23,6 @@ _HALTED = {"stopped": "stopped by a signal", "tracing-stop": "stopped by a debug
 
 @dataclass(slots=True)
 class Evidence:
-    """Filled in as it arrives, so that a kill which cannot wait still keeps a part."""
-
     processes: list["ProcessFacts"] = field(default_factory=list)
     stacks: dict[int, list[Section]] = field(default_factory=dict)
 
@@ -39,10 +37,13 @@ class Evidence:
 def read(evidence: Evidence) -> str | None:
     process = _subject(evidence)
     pid = process.pid if process else next(iter(evidence.stacks), 0)
-    frame = _frame(_section(evidence.stacks.get(pid, []), process))
-    where = f" in {frame.function} ({os.path.basename(frame.file)}:{frame.line})" if frame else ""
+    sections = evidence.stacks.get(pid, [])
+    section, caveat = _section(sections), _doubt(sections)
+    if process and section and _is_spinning(process):
+        section, caveat = _spinner(sections, process.busiest_thread, section)
+    where = _where(section)
     if process is None:
-        return f"stuck{where}" if where else None
+        return f"stuck{where}{caveat}" if where else None
 
     if process.state in _HALTED:
         doing = _HALTED[process.state] + where
@@ -53,9 +54,9 @@ def read(evidence: Evidence) -> str | None:
     else:
         kernel = f" in the kernel's {process.waiting_in}" if process.waiting_in else ""
         doing = ("blocked" if process.state == "disk-sleep" else "waiting") + (where or kernel)
-    if not frame:
-        doing = f"{process.name} is {doing}"
-    if doing.startswith("spinning"):
+    spinning = doing.startswith("spinning")
+    doing = (doing if where else f"{process.name} is {doing}") + caveat
+    if spinning:
         return doing
     peers = [each for each in process.connections if not each.startswith("listening")]
     return f"{doing}, {text.listed(peers, 2)}" if peers else doing
@@ -83,8 +84,38 @@ def _subject(evidence: Evidence) -> "ProcessFacts | None":
     return max(living, key=interest, default=None)
 
 
-def _section(sections: list[Section], process: "ProcessFacts | None") -> Section | None:
-    threads = [section for section in sections if section.is_thread and section.frames]
+def _threads(sections: list[Section]) -> list[Section]:
+    return [section for section in sections if section.is_thread and section.frames]
+
+
+def _doubt(sections: list[Section]) -> str:
+    """With no work loop marked, any thread that is not parked may be the stuck one."""
+    if any(stacks.WORK_LOOP in section.title for section in sections):
+        return ""
+    count = sum(not _PARKED.search(each.frames[-1].file) for each in _threads(sections))
+    return f", one of {count} threads" if count > 1 else ""
+
+
+def _spinner(sections: list[Section], tid: int | None, usual: Section) -> tuple[Section, str]:
+    """The section that is on the CPU, and what else must be said."""
+    threads = _threads(sections)
+    spinner = next((each for each in threads if each.tid == tid), None)
+    if spinner is None:
+        if all(each.tid for each in threads):  # so it is a native thread, with no stack
+            return Section("", []), f", while another thread is{_where(usual)}"
+        return usual, _doubt(sections)
+    waiting = (each for each in threads if stacks.WORK_LOOP in each.title and each is not spinner)
+    loop = next(waiting, None)
+    return spinner, f", while the work loop is{_where(loop)}" if loop else ""
+
+
+def _where(section: Section | None) -> str:
+    frame = _frame(section)
+    return f" in {frame.function} ({os.path.basename(frame.file)}:{frame.line})" if frame else ""
+
+
+def _section(sections: list[Section]) -> Section | None:
+    threads = _threads(sections)
     tasks = [section for section in sections if not section.is_thread and section.frames]
     if not threads:
         return None
@@ -92,8 +123,6 @@ def _section(sections: list[Section], process: "ProcessFacts | None") -> Section
         threads,
         key=lambda each: (stacks.WORK_LOOP in each.title, not _PARKED.search(each.frames[-1].file)),
     )
-    if process and _is_spinning(process):
-        return next((each for each in threads if each.tid == process.busiest_thread), thread)
     if tasks and _is_idle_loop(thread):
         return max(tasks, key=lambda task: (stacks.WORK_LOOP in task.title, _depth(task)))
     return thread
@@ -114,7 +143,7 @@ def _depth(task: Section) -> tuple[bool, int]:
 def _frame(section: Section | None) -> Frame | None:
     """The innermost frame of the user's own code; or of a package, if that is all there is."""
     frames = section.frames[::-1] if section else []
-    launcher = [f for f in frames if f.function == "<module>" and "/bin/" in f.file]
+    launcher = {f for f in frames if f.function == "<module>" and "/bin/" in f.file}
     own = (frame for frame in frames if not _LIBRARY.search(frame.file) and frame not in launcher)
     packaged = (frame for frame in frames if not _RUNTIME.search(frame.file))
     return next(own, None) or next(packaged, None) or next(iter(frames), None)

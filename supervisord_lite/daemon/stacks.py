@@ -6,8 +6,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 _FRAME = re.compile(r'  File "(.*)", line (\d{1,9}|\?+|None),? in (.*)')
-_FORCED_TITLE = re.compile(r"(?:Current thread|Thread) (0x[0-9a-f]+).*\(most recent call first\):")
+_FORCED_TITLE = re.compile(
+    r"(?:Current thread|Thread) (0x[0-9a-f]{1,16})\b.*\(most recent call first\):"
+)
 _THREAD_ID = re.compile(r"\(tid (\d{1,9})\)")
+# The patterns here and in the reading take time that grows faster than a line.
+_LINE_SIZE = 1000
 # The client adds this to the title of the thread or task that last beat or opened a task.
 WORK_LOOP = "[work loop]"
 
@@ -31,12 +35,14 @@ class Section(NamedTuple):
         return int(found[1]) if (found := _THREAD_ID.search(self.title)) else None
 
 
-def parse(report: str, tids: Sequence[int] = ()) -> list[Section]:
+def parse(report: str, tids: Sequence[int], most_lines: int) -> list[Section]:
     """`tids` are the process's threads, oldest first, as faulthandler names none."""
     gentle: list[Section] = []
     forced: list[Section] = []
     section = None
-    for line in report.split("\n"):
+    for line in report.split("\n", most_lines)[:most_lines]:
+        if len(line) > _LINE_SIZE:
+            continue
         if (frame := _FRAME.fullmatch(line)) and section:
             number = int(frame[2]) if frame[2].isdecimal() else 0
             section.frames.append(Frame(frame[1], number, frame[3]))

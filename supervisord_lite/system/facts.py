@@ -14,6 +14,7 @@ from msgspec import Struct
 from supervisord_lite.system import procfs
 
 MOST_PROCESSES = 64
+_MOST_THREADS = 512
 _MOST_CONNECTIONS = 20
 _MOST_DESCRIPTORS = 2000
 _TCP_STATES = {"01": "connected to", "02": "connecting to", "08": "closed by", "0A": "listening on"}
@@ -113,7 +114,7 @@ def _facts(process: psutil.Process, baseline: Baseline | None) -> ProcessFacts:
 def _thread_times(pid: int) -> dict[int, tuple[float, float]]:
     """Seconds on a CPU and in the queue for one."""
     times = {}
-    for tid in procfs.entries(f"/proc/{pid}/task")[:MOST_PROCESSES]:
+    for tid in procfs.entries(f"/proc/{pid}/task")[:_MOST_THREADS]:
         if fields := procfs.read(f"/proc/{pid}/task/{tid}/schedstat").split():
             times[tid] = (int(fields[0]) / 1e9, int(fields[1]) / 1e9)
     return times

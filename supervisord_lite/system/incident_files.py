@@ -84,7 +84,7 @@ def load(state_dir: int, filed: Filed) -> Incident | None:
             incident = json.load(file)
     except (FileNotFoundError, ValueError):
         return None
-    if not isinstance(incident, dict) or "format" not in incident:
+    if not isinstance(incident, dict) or not isinstance(incident.get("format"), int):
         return None
     if incident["format"] > FORMAT:
         raise UserError(f"incident {filed.id} was written by a newer version; upgrade to read it")

@@ -10,10 +10,25 @@ from time import monotonic
 from supervisord_lite.system import procfs
 
 _MOST_TEXT = 512 << 10
-# Long enough for a thread that only has to queue for the GIL.
-_GENTLE_TIME = 0.1
+# More than our clients can say in one answer.
+_FLOOD = 32 << 20
 # faulthandler marks no end, and writes a few bytes at a time.
 _DUMP_QUIET_TIME = 0.003
+
+
+class Answer:
+    """Grows as it arrives, and is shared by all who ask meanwhile."""
+
+    def __init__(self) -> None:
+        self.asked_at = monotonic()
+        self.text = bytearray()
+        self.threads: list[int] = []  # as they were at a forced dump
+        self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def wait(self, until: float) -> None:
+        """For its end, or for that monotonic time."""
+        if not self.ended.done() and (left := until - monotonic()) > 0:
+            await asyncio.wait([self.ended], timeout=left)
 
 
 class Reporter:
@@ -25,79 +40,56 @@ class Reporter:
         on_close: Callable[[], object],
     ) -> None:
         """`dump` is the thread and the signal that make faulthandler write to `line`."""
-        self._line, self.pid, self._dump, self._on_close = line, pid, dump, on_close
-        self.threads: list[int] = []  # as they were at a forced dump
-        self._text = b""
-        self._answer = ""
-        self._asked_at: float | None = None
-        self._heard: asyncio.Event | None = None
+        self._line, self.pid, self._on_close = line, pid, on_close
+        self._dump = dump if dump and signal.SIGRTMIN <= dump[1] <= signal.SIGRTMAX else None
+        self._open: Answer | None = None
+        self._received = 0  # since the last question
         asyncio.get_running_loop().add_reader(line, self._read)
 
-    def ask(self) -> None:
-        if self._asked_at is None:
-            self._asked_at, self._text = monotonic(), b""
-            with contextlib.suppress(OSError):
+    def ask(self) -> Answer:
+        if not (answer := self._open):
+            answer = self._open = Answer()
+            self._received = 0
+            try:
                 self._line.send(b"?")
+            except OSError:
+                self._end_answer()
+        return answer
 
-    def ask_afresh(self) -> None:
-        """Forgets the answer to an earlier question, which may be from another hang."""
-        self._answer = ""
-        self.ask()
-
-    async def stacks(self, until: float, *, doomed: bool) -> str:
-        """Empty if it has not answered by that monotonic time."""
-        self.ask()
-        if doomed and self._dump and not self._answer:
-            await self._answered_by(min(until, (self._asked_at or 0) + _GENTLE_TIME))
-            if self._asked_at is not None and not self._text:
-                await self._force_dump(*self._dump, until)
-                # A loop that sits in select() is not holding the GIL, and has tasks to tell of.
-                if b"selectors.py" not in self._text:
-                    until = 0
-        await self._answered_by(until)
-        return self._answer or self._text.decode(errors="replace")
+    async def force_dump(self, until: float) -> bool:
+        """Into the open answer. It may crash the process. False if it offers no such dump."""
+        if not (self._dump and (answer := self._open)):
+            return False
+        thread, number = self._dump
+        with contextlib.suppress(OSError):
+            answer.threads = procfs.entries(f"/proc/{self.pid}/task")
+            # kill() prefers the thread that it names, so the stuck one's system call goes on.
+            procfs.send(thread if thread in answer.threads else self.pid, number)
+            while not answer.ended.done() and monotonic() < until:
+                size = len(answer.text)
+                await answer.wait(monotonic() + _DUMP_QUIET_TIME)
+                if answer.text.endswith(b" in <module>\n") and len(answer.text) == size:
+                    break
+                # A silence is not the end if the writer has only lost the CPU.
+                if 0 < size == len(answer.text) and not self._is_running(thread):
+                    break
+        return True
 
     def close(self) -> None:
         if self._line.fileno() >= 0:
             asyncio.get_running_loop().remove_reader(self._line)
             self._line.close()
-            self._asked_at = None
+            self._end_answer()
             self._on_close()
-        if self._heard:
-            self._heard.set()
-
-    async def _force_dump(self, thread: int, number: int, until: float) -> None:
-        if signal.SIGRTMIN <= number <= signal.SIGRTMAX and self._line.fileno() >= 0:
-            # kill() prefers the thread that it names, so the stuck one's system call goes on.
-            with contextlib.suppress(OSError):
-                self.threads = procfs.entries(f"/proc/{self.pid}/task")
-            procfs.send(thread if thread in self.threads else self.pid, number)
-            while await self._hear(until):
-                while await self._hear(min(until, monotonic() + _DUMP_QUIET_TIME)):
-                    pass
-                if not self._is_running(thread):
-                    break
 
     def _is_running(self, thread: int) -> bool:
-        """A silence in the dump is not its end if the writer has only lost the CPU."""
         state = procfs.read(f"/proc/{self.pid}/task/{thread}/stat").rpartition(b") ")[2]
-        return state.startswith(b"R") and not self._text.endswith(b" in <module>\n")
+        return state.startswith(b"R")
 
-    async def _answered_by(self, until: float) -> None:
-        while await self._hear(until):
-            pass
-
-    async def _hear(self, until: float) -> bool:
-        """Whether more arrived in time, of an answer that is still open."""
-        if self._asked_at is None:
-            return False
-        heard = self._heard = self._heard or asyncio.Event()
-        size = len(self._text)
-        timer = asyncio.get_running_loop().call_at(until, heard.set)
-        await heard.wait()
-        timer.cancel()
-        self._heard = None
-        return len(self._text) > size and monotonic() < until
+    def _end_answer(self) -> None:
+        if self._open:
+            self._open.ended.set_result(None)
+        self._open = None
 
     def _read(self) -> None:
         try:
@@ -106,16 +98,11 @@ class Reporter:
             return
         except OSError:
             data = b""
-        if not data:
+        self._received += len(data)
+        if not data or self._received > _FLOOD:
             self.close()
-            return
-        more, end, _ = data.partition(b"\0")
-        self._text = (self._text + more)[:_MOST_TEXT]
-        if end:
-            self._answer, self._asked_at, self._text = (
-                self._text.decode(errors="replace"),
-                None,
-                b"",
-            )
-        if self._heard:
-            self._heard.set()
+        elif answer := self._open:
+            more, end, _ = data.partition(b"\0")
+            answer.text += more[: _MOST_TEXT - len(answer.text)]
+            if end:
+                self._end_answer()
