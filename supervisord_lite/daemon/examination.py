@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # CPU use cannot be told from a shorter time.
 _SHORTEST_READING = 0.05
 # Older first readings are from a deadline that the run met after all.
-_FRESH_FOR = 1.0
+FRESH_FOR = 1.0
 _MOST_REPORTERS = 64
 _MOST_SPIED = 4
 # Long enough for a thread that only has to queue for the GIL.
@@ -41,7 +41,7 @@ class Examination:
     """Begins harmlessly, a little before a deadline, so that little is left for `finish`."""
 
     def __init__(self, active: "ActiveRun", child: int | None = None) -> None:
-        self._active, self.child = active, child
+        self._active, self._child = active, child
         self._supervisor = supervisor = active.supervisor
         self._began = monotonic()
         self._awaited = self._awaited_sign()
@@ -65,9 +65,9 @@ class Examination:
         }
         return Evidence(self._processes, self._spied | {p: s for p, s in found.items() if s})
 
-    def is_fresh(self, child: int | None) -> bool:
-        same_wait = child == self.child and (child or self._awaited == self._awaited_sign())
-        return bool(same_wait) and monotonic() - self._began < _FRESH_FOR
+    @property
+    def is_fresh(self) -> bool:
+        return self._awaited == self._awaited_sign() and monotonic() - self._began < FRESH_FOR
 
     async def finish(self, time_limit: float, *, doomed: bool) -> None:
         until = monotonic() + time_limit
@@ -103,15 +103,15 @@ class Examination:
 
     def _reporters(self) -> list[Reporter]:
         reporters = self._active.reporters
-        if self.child:
-            return [reporters[self.child]] if self.child in reporters else []
+        if self._child:
+            return [reporters[self._child]] if self._child in reporters else []
         return list(reporters.values())[:_MOST_REPORTERS]
 
     def _take_survey(self) -> Survey | None:
         """In a thread. None for a pid that is not this run's to have examined."""
         from supervisord_lite.system import facts
 
-        if self.child and not self._supervisor.trees.owns(self._active.tree, self.child):
+        if self._child and not self._supervisor.trees.owns(self._active.tree, self._child):
             return None
         baseline = facts.Baseline(self._roots)
         spied = [pid for pid in baseline.threads if facts.is_python(pid)] if _py_spy() else []

@@ -1,5 +1,6 @@
 """Examines failing runs, and keeps an incident for each."""
 
+import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
@@ -9,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from supervisord_lite.daemon import reading
-from supervisord_lite.daemon.examination import Examination
+from supervisord_lite.daemon.examination import FRESH_FOR, Examination
 from supervisord_lite.daemon.reading import Evidence
 from supervisord_lite.daemon.runs import ActiveRun
 from supervisord_lite.policy.instance import EXAMINATION_TIME
 from supervisord_lite.policy.machine import Event
 from supervisord_lite.policy.run import Reason, overran
-from supervisord_lite.policy.watchdog import Task
+from supervisord_lite.policy.watchdog import Task, lead
 from supervisord_lite.system import incident_files, procfs
 from supervisord_lite.system.incident_files import Filed, Incident
 from supervisord_lite.system.threads import Pool, must_succeed
@@ -29,6 +30,7 @@ _LOGGED_STACK_SIZE = 8 << 10
 _READING_SIZE = 300
 # While the disk hangs or is full, this many stay in memory.
 _MOST_UNSAVED = 2000
+_MOST_SUSPECTED_AT_ONCE = 64
 _COLLECTING_TIME = EXAMINATION_TIME - 0.02
 
 
@@ -38,6 +40,7 @@ class Incidents:
         # One thread, so that a reader always sees what was recorded before it asked.
         self._files = Pool("incidents")
         self._state_dir = supervisor.home.state.descriptor
+        self._suspected_children: dict[Task, Examination] = {}
         self._children_to_kill = 0
         self._unsaved: deque[Incident] = deque(maxlen=_MOST_UNSAVED)
 
@@ -49,9 +52,28 @@ class Incidents:
         self._files.submit(job, must_succeed)
 
     def suspect(self, active: ActiveRun, child: int | None) -> None:
+        if child:
+            self._suspect_children(active)
+            return
         if active.examination:
             active.examination.abandon()
-        active.examination = Examination(active, child)
+        active.examination = Examination(active)
+
+    def _suspect_children(self, active: ActiveRun) -> None:
+        """The policy names one at a time, too late for those that overrun right after it."""
+        now, tasks = self._supervisor.clock.now(), active.run.watchdog.tasks.values()
+        near = [task for task in tasks if task.deadline <= now + 2 * lead(task.timeout)]
+        first: dict[int, Task] = {}
+        for task in sorted(near, key=lambda task: task.deadline)[:_MOST_SUSPECTED_AT_ONCE]:
+            first.setdefault(task.pid, task)
+        for pid, task in first.items():
+            if pid != active.run.pid and task not in self._suspected_children:
+                self._suspected_children[task] = Examination(active, pid)
+                asyncio.get_running_loop().call_later(FRESH_FOR, self._acquit, task)
+
+    def _acquit(self, task: Task) -> None:
+        if examination := self._suspected_children.pop(task, None):
+            examination.abandon()
 
     def examine(self, active: ActiveRun, *, doomed: bool) -> None:
         async def collect(examination: Examination) -> None:
@@ -61,13 +83,12 @@ class Incidents:
                 active.instance.report(active.run, Event.EXAMINED)
                 self._supervisor.settle_soon()
 
-        active.examination = self._examination(active, None)
+        if not (active.examination and active.examination.is_fresh):
+            active.examination = Examination(active)
         self._supervisor.background(collect(active.examination))
 
     def kill_child(self, active: ActiveRun, task: Task) -> None:
-        examination = self._examination(active, task.pid)
-        if active.examination is examination:
-            active.examination = None
+        examination = self._suspected_children.pop(task, None) or Examination(active, task.pid)
         self._children_to_kill += 1
         self._supervisor.background(self._examine_and_kill(active, task, examination))
 
@@ -102,8 +123,8 @@ class Incidents:
         run = active.run
         if run.reason and not run.reported:
             run.reported = True
-            examination = active.examination if run.examined else None
-            evidence = examination.evidence if examination and not examination.child else Evidence()
+            examination = active.examination
+            evidence = examination.evidence if examination and run.examined else Evidence()
             self._keep(active, self._describe(active, run.reason, run.summary, evidence))
 
     async def index(self, wanted: Callable[[str], bool] = lambda _: True) -> list[Filed]:
@@ -121,10 +142,6 @@ class Incidents:
             for incident in await self._files.run(partial(read, wanted[start : start + 20])):
                 if incident:
                     yield incident
-
-    def _examination(self, active: ActiveRun, child: int | None) -> Examination:
-        earlier = active.examination
-        return earlier if earlier and earlier.is_fresh(child) else Examination(active, child)
 
     def _describe(
         self, active: ActiveRun, reason: Reason, problem: str, evidence: Evidence

@@ -13,14 +13,14 @@ _MOST_TEXT = 512 << 10
 # More than our clients can say in one answer.
 _FLOOD = 32 << 20
 # faulthandler marks no end, and writes a few bytes at a time.
-_DUMP_QUIET_TIME = 0.003
+_DUMP_QUIET_TIME = 0.002
 
 
 class Answer:
     """Grows as it arrives, and is shared by all who ask meanwhile."""
 
     def __init__(self) -> None:
-        self.asked_at = monotonic()
+        self.asked_at = self.heard_at = monotonic()
         self.text = bytearray()
         self.threads: list[int] = []  # as they were at a forced dump
         self.ended: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -66,12 +66,9 @@ class Reporter:
             # kill() prefers the thread that it names, so the stuck one's system call goes on.
             procfs.send(thread if thread in answer.threads else self.pid, number)
             while not answer.ended.done() and monotonic() < until:
-                size = len(answer.text)
-                await answer.wait(monotonic() + _DUMP_QUIET_TIME)
-                if answer.text.endswith(b" in <module>\n") and len(answer.text) == size:
-                    break
-                # A silence is not the end if the writer has only lost the CPU.
-                if 0 < size == len(answer.text) and not self._is_running(thread):
+                await answer.wait(monotonic() + _DUMP_QUIET_TIME / 2)
+                is_quiet = answer.text and monotonic() - answer.heard_at >= _DUMP_QUIET_TIME
+                if is_quiet and not self._may_write_more(thread, answer):
                     break
         return True
 
@@ -82,9 +79,13 @@ class Reporter:
             self._end_answer()
             self._on_close()
 
-    def _is_running(self, thread: int) -> bool:
+    def _may_write_more(self, thread: int, answer: Answer) -> bool:
+        """A silence in the dump is not its end if the writer has only lost the CPU, or we had."""
+        self._read()
+        if monotonic() - answer.heard_at < _DUMP_QUIET_TIME:
+            return True
         state = procfs.read(f"/proc/{self.pid}/task/{thread}/stat").rpartition(b") ")[2]
-        return state.startswith(b"R")
+        return state.startswith(b"R") and not answer.text.endswith(b" in <module>\n")
 
     def _end_answer(self) -> None:
         if self._open:
@@ -104,5 +105,6 @@ class Reporter:
         elif answer := self._open:
             more, end, _ = data.partition(b"\0")
             answer.text += more[: _MOST_TEXT - len(answer.text)]
+            answer.heard_at = monotonic()
             if end:
                 self._end_answer()
