@@ -84,7 +84,7 @@ class task:
         if timeout is not None and not 0 < timeout < 1e9:
             raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
         self._name = _one_line(name)
-        self._usec = 0 if timeout is None else int(timeout * 1e6) + 1
+        self._usec = 0 if timeout is None else round(timeout * 1e6) or 1
         self._entries: dict[int, int] = {}  # task number -> the frame whose `with` opened it
 
     def __enter__(self) -> task:

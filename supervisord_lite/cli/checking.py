@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
+from pathlib import Path
 
 import click
 
@@ -12,7 +13,7 @@ from supervisord_lite.cli.connection import Connection, pass_connection
 from supervisord_lite.config import load, locate
 from supervisord_lite.config.command import interpreter_problem
 from supervisord_lite.config.expand import fill
-from supervisord_lite.config.spec import WorkerSpec
+from supervisord_lite.config.spec import Config, WorkerSpec
 from supervisord_lite.errors import ConfigError
 from supervisord_lite.policy.shutdown import longest_shutdown
 from supervisord_lite.system import environment
@@ -38,6 +39,7 @@ def check(connection: Connection, file: str | None, as_json: bool) -> None:
     specs = config.workers.values()
     instances, longest = sum(spec.count for spec in specs), longest_shutdown(config)
     warnings = [f"{spec.name}: {problem}" for spec in specs for problem in _spawn_problems(spec)]
+    warnings += _log_problems(config)
     if as_json:
         counts = {"workers": len(specs), "instances": instances}
         render.print_json(
@@ -49,6 +51,17 @@ def check(connection: Connection, file: str | None, as_json: bool) -> None:
     counted = f"{text.counted(len(specs), 'worker')}, {text.counted(instances, 'instance')}"
     click.echo(f"{text.printable(str(config.path))} is valid: {counted}")
     click.echo(f"A shutdown takes {longest:g}s at most; set any grace period above that.")
+
+
+def _log_problems(config: Config) -> Iterator[str]:
+    files = (path for spec in config.workers.values() for path in (spec.log_file, spec.stderr_file))
+    folders = [os.path.dirname(fill(path, 0)) for path in files if path and path[:5] != "/dev/"]
+    for folder in dict.fromkeys(filter(None, [config.daemon.log_dir, *folders])):
+        existing = next(
+            each for each in (Path(folder), *Path(folder).parents) if os.path.exists(each)
+        )
+        if not (existing.is_dir() and os.access(existing, os.W_OK)):
+            yield f"this user cannot write logs to {folder}; output would be dropped"
 
 
 def _spawn_problems(spec: WorkerSpec) -> Iterator[str]:

@@ -21,12 +21,14 @@ from supervisord_lite.errors import ConfigError, UserError
 @click.option("--heartbeat-timeout", metavar="DURATION", help="With COMMAND.")
 @click.option("--drain-timeout", metavar="DURATION", help="With COMMAND.")
 @click.option("--count", metavar="N", help="With COMMAND: how many instances.")
+@click.option("--name", metavar="NAME", help="With COMMAND: gives it default folders of its own.")
 @click.option("--http", metavar="ADDRESS", help="With COMMAND: serve probes and metrics here.")
 @click.version_option(__version__, prog_name="supervisord-lite")
 @click.argument("command", nargs=-1)
 def serve(
     path: str | None,
     log_format: str | None,
+    name: str | None,
     http: str | None,
     command: tuple[str, ...],
     **worker: str | None,
@@ -43,13 +45,16 @@ def serve(
       supervisord-lite --heartbeat-timeout 1m --count 4 -- python -m mailer
     """
     given = {key: value for key, value in worker.items() if value is not None}
+    daemon = {key: value for key, value in (("name", name), ("http", http)) if value is not None}
+    if len(command) == 1 and command[0].endswith(".toml"):
+        raise click.UsageError(f"a config file goes after -c: supervisord-lite -c {command[0]!r}")
     if command and path:
         raise click.UsageError("give a config file or a command, not both")
-    if not command and (given or http):
+    if not command and (given or daemon):
         raise click.UsageError("these options go with a command; with a file, set them there")
     config = None
     try:
-        config = _config(path, command, given, http)
+        config = _config(path, command, given, daemon)
         exit_code = _run_daemon(config, log_format or config.daemon.log_format)
     except UserError as error:
         exit_code = common.complain(error)
@@ -58,10 +63,10 @@ def serve(
 
 
 def _config(
-    path: str | None, command: tuple[str, ...], worker: dict[str, Any], http: str | None
+    path: str | None, command: tuple[str, ...], worker: dict[str, Any], daemon: dict[str, Any]
 ) -> Config:
     if command:
-        return load.from_command(command, worker, {"http": http} if http else {})
+        return load.from_command(command, worker, daemon)
     if path := path or locate.default_file():
         return load.load(path)
     raise ConfigError(f"no config file: give one with -c, or make {locate.DEFAULT_FILES[0]}")

@@ -158,9 +158,7 @@ class ControlServer:
         if self._server:
             self._server.close()
         # Not start_unix_server, which on 3.13 looks up the passing name that it was bound under.
-        self._server = await asyncio.start_server(
-            self._serve, sock=bound, limit=MAX_REQUEST_SIZE
-        )
+        self._server = await asyncio.start_server(self._serve, sock=bound, limit=MAX_REQUEST_SIZE)
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         client = Client(reader, writer)

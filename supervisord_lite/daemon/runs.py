@@ -108,6 +108,11 @@ class ActiveRun:
         unlink = partial(channels.unlink, self.supervisor.home.channels, self.token)
         self.supervisor.disk.submit(unlink, must_succeed)
 
+    def forget(self) -> None:
+        """Undoes the cycles, so that a crash loop's garbage need not wait for a full collection."""
+        self.examination = self.probing = None
+        self.tree.on_exit = self.tree.on_gone = lambda *_: None
+
     def _launch(self, spec: WorkerSpec, row: int) -> Launched | None:
         """In a thread."""
         if self._called_off or self.run.requested:  # its drain may be far back in the queue

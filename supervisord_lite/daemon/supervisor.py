@@ -234,6 +234,7 @@ class Supervisor:
                 "requested": run.requested,
             }
         )
+        active.forget()
         if not self.fleet.holds(instance):
             self.slots.pop(instance.name).output.direct(None)
 

@@ -187,7 +187,8 @@ def _take(lock: int, path: str) -> None:
         os.close(lock)
         raise Taken(
             f"another daemon (pid {pid or 'unknown'}) is already running in {path}. To run a "
-            'second one, set [daemon] name = "other", which gives it default folders of its own'
+            'second one, set [daemon] name = "other" (with a command: --name other), which gives '
+            "it default folders of its own"
         ) from None
 
 

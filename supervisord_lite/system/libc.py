@@ -5,6 +5,7 @@ import os
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _PR_SET_CHILD_SUBREAPER = 36
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _PIDFD_OPEN = 434
 _IN_MOVED_FROM, _IN_DELETE, _IN_DELETE_SELF, _IN_MOVE_SELF = 0x40, 0x200, 0x400, 0x800
 
@@ -22,6 +23,13 @@ def become_subreaper() -> None:
 def watch_process(pid: int) -> int:
     """A descriptor that turns readable at its end. Portable Python builds lack os.pidfd_open."""
     return _checked(_libc.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0))))
+
+
+def keep_freed_memory() -> None:
+    """Or glibc returns each flood's buffers to the kernel, and faults them in again at once."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 4 << 20)
 
 
 def watch_removals(folders: list[str]) -> int:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import fcntl
+import mmap
 import os
 import time
 from collections import deque
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from supervisord_lite import stamps, text
+from supervisord_lite.system import libc
 from supervisord_lite.system.lanes import Destination, Destinations
 from supervisord_lite.system.poller import Poller
 from supervisord_lite.system.sinks import MAX_LINE, Inherited, queued_bytes
@@ -19,7 +21,7 @@ _ENTRY_COST = 100
 _PIPE_SIZE = 64 << 10
 # A busy writer gets a larger pipe. Only a few, as they count against the user's share of memory.
 _LARGE_PIPE_SIZE, _MOST_LARGE_PIPES = 1 << 20, 8
-_RAW_READ = 256 << 10
+_RAW_READ = 128 << 10
 _SMALLEST_READ = 4096
 _ALL_UNFINISHED_LINES = 64 << 20
 _HOLD_CHECK = 0.05
@@ -48,10 +50,14 @@ class Outputs:
     def __init__(
         self, destinations: Destinations, on_loss: Callable[["InstanceOutput", str], None]
     ) -> None:
+        libc.keep_freed_memory()
         self.destinations = destinations
         self.on_loss = on_loss
         self.followers: list[Callable[[str, Chunk], None]] = []
         self.poller = Poller(batch=2)
+        # os.read() would allocate the most that may come and then shrink it, and the lines that we
+        # keep would pin those holes in the heap.
+        self.buffer = memoryview(mmap.mmap(-1, _LARGE_PIPE_SIZE, flags=mmap.MAP_PRIVATE))
         self.large_pipes = 0
         self.unfinished = 0
         self.held: dict[Stream, None] = {}
@@ -236,7 +242,7 @@ class Stream:
     def _read(self, size: int, *, polite: bool) -> None:
         outputs = self._output.outputs
         try:
-            data = os.read(self._descriptor, size)
+            data = bytes(outputs.buffer[: os.readv(self._descriptor, [outputs.buffer[:size]])])
         except BlockingIOError:
             return
         if not data:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from supervisord_lite.config.command import interpreter_problem
 from supervisord_lite.config.expand import fill
 from supervisord_lite.config.spec import WorkerSpec
 from supervisord_lite.config.values import RESOURCES
@@ -83,12 +84,24 @@ def spawn(launch: Launch, stdout: int, stderr: int, stdin: int = _NO_INPUT) -> i
             raise
         if error.filename == launch.directory != launch.arguments[0]:
             raise UserError(f"cannot enter {launch.directory}: {error.strerror}") from None
-        raise UserError(f"cannot run {launch.arguments[0]}: {error.strerror}") from None
+        why = _misleading(launch, error) or error.strerror
+        raise UserError(f"cannot run {launch.arguments[0]}: {why}") from None
     child.returncode = 0  # or subprocess would reap it, and the exit status would be lost
     if plain and descriptors.is_raised():  # by another thread, just now
         with contextlib.suppress(OSError):
             resource.prlimit(child.pid, resource.RLIMIT_NOFILE, descriptors.ORIGINAL)
     return child.pid
+
+
+def _misleading(launch: Launch, error: OSError) -> str | None:
+    """A script whose interpreter is missing is reported as missing itself."""
+    # Root must not read, and quote, a file that another user's worker has pointed it to.
+    if error.errno != errno.ENOENT or launch.identity:
+        return None
+    program = launch.arguments[0]
+    folders = [""] if "/" in program else os.get_exec_path(launch.environment)
+    problems = (interpreter_problem(os.path.join(f, program), launch.directory) for f in folders)
+    return next(filter(None, problems), None)
 
 
 class _Preparation:

@@ -77,7 +77,10 @@ def test_what_cannot_be_spawned_says_why_and_leaves_the_others_alone(box):
     box.write("broken.env", 'A=1\n\nTOKEN="s3cret\n')
     (box / "latin.env").write_bytes(b"TOKEN=s3cret\xe9\n")
     box.write("plain.txt", "not a program")
+    (box / "windows.sh").write_bytes(b"#!/bin/sh\r\nsleep 600\r\n")
+    (box / "windows.sh").chmod(0o755)
     cases = {
+        "crlf": ({"command": "./windows.sh"}, "cannot run ./windows.sh: its #! line ends in CRLF"),
         "missing": ({"command": "no-such-program"}, "cannot run no-such-program: No such file"),
         "mode": ({"command": "./plain.txt"}, "cannot run ./plain.txt: Permission denied"),
         "folder": (idle(directory="gone"), "cannot enter .*/gone: No such file"),

@@ -52,7 +52,7 @@ def test_the_reference_has_exactly_the_commands_and_options(every_command):
 
 def test_the_help_of_each_command_has_an_example(every_command):
     for name, command in every_command.items():
-        if (command.params or not isinstance(command, click.Group)):
+        if command.params or not isinstance(command, click.Group):
             shown = CliRunner().invoke(command, ["--help"]).stdout
             assert name in shown.partition("Example")[2], name
 
