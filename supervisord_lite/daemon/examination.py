@@ -26,7 +26,7 @@ _MOST_REPORTERS = 64
 _MOST_SPIED = 4
 # Long enough for a thread that only has to queue for the GIL.
 _GENTLE_TIME = 0.1
-# How long a newer answer is worth waiting for, with the one from before the deadline in hand.
+# How long newer evidence is worth waiting for, with that from before the deadline in hand.
 _UPDATE_TIME = 0.025
 # They are parsed on the loop, so a run's processes share these.
 _MOST_LINES = 12_000
@@ -51,6 +51,7 @@ class Examination:
         self._answers = {reporter.pid: reporter.ask() for reporter in self._reporters()}
         self._survey = supervisor.examiners.run(self._take_survey)
         self._spying = supervisor.background(self._spy_on_unequipped())
+        self._first_facts = supervisor.background(self._collect_facts())
 
     @property
     def evidence(self) -> Evidence:
@@ -72,7 +73,7 @@ class Examination:
     async def finish(self, time_limit: float, *, doomed: bool) -> None:
         until = monotonic() + time_limit
         asking = [self._ask(reporter, until, doomed) for reporter in self._reporters()]
-        parts = [self._spying, *map(self._supervisor.background, (self._collect_facts(), *asking))]
+        parts = [self._spying, *map(self._supervisor.background, (self._update_facts(), *asking))]
         await asyncio.wait(parts, timeout=time_limit)
         for part in parts:
             part.cancel()
@@ -95,6 +96,7 @@ class Examination:
 
     def abandon(self) -> None:
         self._spying.cancel()
+        self._first_facts.cancel()
 
     def _awaited_sign(self) -> object:
         """Changes when the run meets the deadline that it was near."""
@@ -116,6 +118,13 @@ class Examination:
         baseline = facts.Baseline(self._roots)
         spied = [pid for pid in baseline.threads if facts.is_python(pid)] if _py_spy() else []
         return Survey(baseline, spied)
+
+    async def _update_facts(self) -> None:
+        if not self._first_facts.done():
+            await self._first_facts
+            return
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._collect_facts(), _UPDATE_TIME)
 
     async def _collect_facts(self) -> None:
         with contextlib.suppress(OSError):

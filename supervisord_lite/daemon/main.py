@@ -5,6 +5,7 @@ import contextlib
 import gc
 import os
 import signal
+import sys
 from typing import Any
 
 from supervisord_lite import __version__, text
@@ -28,6 +29,8 @@ from supervisord_lite.system.spawn import is_shortage
 
 def run(config: Config, log_format: str) -> int:
     """The exit code. The caller should not wait for threads, which may be stuck for good."""
+    # A thread waits this long for the GIL after each system call while another thread is busy.
+    sys.setswitchinterval(0.0005)
     return asyncio.new_event_loop().run_until_complete(_run(config, log_format))
 
 

@@ -32,7 +32,7 @@ from supervisord_lite.system.trees import Trees
 
 T = TypeVar("T")
 # A long queue of effects is worked off in slices, with timers and clients in between.
-_TIME_SLICE = 0.005
+_TIME_SLICE = 0.002
 
 
 class Supervisor:
@@ -63,7 +63,7 @@ class Supervisor:
         # Set once a shutdown has begun, and once it has left no run; both at once by a fault.
         self.ending, self.finished = asyncio.Event(), asyncio.Event()
         self.fault: Exception | None = None
-        self._settling = False
+        self._settling: asyncio.Handle | None = None
         self._carried_out = 0
         self._timer: asyncio.TimerHandle | None = None
         self._timer_for: float | None = None
@@ -85,9 +85,7 @@ class Supervisor:
 
     def settle_soon(self) -> None:
         """To be called after anything has been told to the policy."""
-        if not self._settling:
-            self._settling = True
-            self._loop.call_soon(self._settle)
+        self._settling = self._settling or self._loop.call_soon(self._settle)
 
     async def caught_up(self) -> None:
         """Returns once what the policy has decided so far is carried out, or has been begun."""
@@ -127,7 +125,6 @@ class Supervisor:
     def _settle(self, *, tick: bool = False) -> None:
         if self.fault:
             return
-        self._settling = True
         until = time.monotonic() + _TIME_SLICE
         try:
             if tick:
@@ -139,7 +136,9 @@ class Supervisor:
             self._set_timer()
         except Exception as error:
             self._break_down(error)
-        self._settling = False
+        if self._settling:  # or each timer would start one more chain of slices
+            self._settling.cancel()
+        self._settling = None
         if self.fleet.shutdown:
             self.ending.set()
         if self._effects:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import time
+from functools import partial
 from typing import NamedTuple
 
 _HAS_CHILDREN_FILES = os.path.exists("/proc/thread-self/children")
@@ -20,8 +21,12 @@ class Stat(NamedTuple):
 def read(path: str) -> bytes:
     """Empty if the process is gone or not ours to look at."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
+        # Not open(): each system call hands over the GIL, and that makes twice as many.
+        file = os.open(path, os.O_RDONLY)
+        try:
+            return b"".join(iter(partial(os.read, file, 4096), b""))
+        finally:
+            os.close(file)
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return b""
 
