@@ -111,7 +111,7 @@ class ActiveRun:
     def forget(self) -> None:
         """Undoes the cycles, so that a crash loop's garbage need not wait for a full collection."""
         self.examination = self.probing = None
-        self.tree.on_exit = self.tree.on_gone = lambda *_: None
+        self.tree.on_exit, self.tree.on_gone = lambda _: None, lambda: None
 
     def _launch(self, spec: WorkerSpec, row: int) -> Launched | None:
         """In a thread."""

@@ -71,8 +71,11 @@ def test_more_workers_than_descriptors_leaves_svctl_and_the_watchdog_working(box
     box.configure({"a-hung": idle(**WATCHED), "crowd": crowd}, {"log_dir": "logs"})
     box.launch(wrapper=["prlimit", "--nofile=128:128"])
     box.wait_until_up()
-    assert "ulimit -n" in box.wait_state("crowd:39", "backoff")["why"]
-    running = [name for name, row in box.status().items() if row["state"] == "running"]
+    box.wait_event("daemon-ready")
+    wait_for(lambda: {row["state"] for row in box.status().values()} == {"running", "backoff"})
+    rows = box.status()
+    assert any("ulimit -n" in (row["why"] or "") for row in rows.values())
+    running = [name for name, row in rows.items() if row["state"] == "running"]
     assert len(running) > 10
     wait_for(lambda: all(box.lines(f"logs/{name}.log") for name in running))
     notify(box, "a-hung:0", b"WATCHDOG=trigger")

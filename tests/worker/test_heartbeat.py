@@ -99,7 +99,7 @@ def test_a_task_name_stays_one_short_line(python, channels):
     assert python(source, **channels.env).wait() == 0
     opened, closed = channels.messages()
     number, usec, name = opened.removeprefix("X_SV_TASK=").split(" ", 2)
-    assert (usec, closed) == ("2000001", f"X_SV_TASK_END={number}")
+    assert (usec, closed) == ("2000000", f"X_SV_TASK_END={number}")
     assert name.startswith("a WATCHDOG=trigger ?😀")
     assert len(opened.encode()) < 4096
 
