@@ -71,8 +71,8 @@ def test_more_workers_than_descriptors_leaves_svctl_and_the_watchdog_working(box
     box.configure({"a-hung": idle(**WATCHED), "crowd": crowd}, {"log_dir": "logs"})
     box.launch(wrapper=["prlimit", "--nofile=128:128"])
     box.wait_until_up()
-    box.wait_event("daemon-ready")
-    wait_for(lambda: {row["state"] for row in box.status().values()} == {"running", "backoff"})
+    for number in range(40):
+        box.wait_status(f"crowd:{number}", lambda row: row["state"] in ("running", "backoff"))
     rows = box.status()
     assert any("ulimit -n" in (row["why"] or "") for row in rows.values())
     running = [name for name, row in rows.items() if row["state"] == "running"]
