@@ -20,7 +20,7 @@ from supervisord_lite.system.channels import Channel
 from supervisord_lite.system.spawn import is_shortage
 from supervisord_lite.system.threads import must_succeed
 
-# Lets `rm -r` finish, and makes one look serve all the channels that we have removed ourselves.
+# Lets `rm -r` finish.
 _SETTLING_TIME = 0.1
 
 
@@ -41,14 +41,15 @@ async def keep_folders_whole(supervisor: Supervisor, control: ControlServer) -> 
     attempts_left = 3
     spawning: list[ActiveRun] = []
     while True:
+        in_doubt = removed.is_set()
         loop.add_reader(watcher, removed.set)
         await removed.wait()
         loop.remove_reader(watcher)
         removed.clear()
         await asyncio.sleep(_SETTLING_TIME)
-        with contextlib.suppress(BlockingIOError):
-            while os.read(watcher, 1 << 16):
-                pass
+        names = libc.removed_names(watcher)
+        if not in_doubt and all(_is_unused(name, supervisor) for name in names):
+            continue
         try:
             if repaired := await supervisor.disk.run(partial(_repair, supervisor)):
                 os.close(watcher)
@@ -68,6 +69,16 @@ async def keep_folders_whole(supervisor: Supervisor, control: ControlServer) -> 
                 supervisor.shut_down(f"its folders were deleted and cannot be remade: {error}", 1)
                 return
             removed.set()
+
+
+def _is_unused(name: str, supervisor: Supervisor) -> bool:
+    """A name that we have removed ourselves, which is no reason to look at thousands of others."""
+    token = name.partition(".")[0]
+    return (
+        channels.is_ours(name)
+        and token not in supervisor.by_token
+        and name != supervisor.queries.name
+    )
 
 
 def _watch(supervisor: Supervisor) -> int:

@@ -12,6 +12,11 @@ from supervisord_lite.system import paths
 
 FORMAT = 1
 KEPT_PER_INSTANCE = 20
+_FIELDS = {
+    *("id", "instance", "reason", "problem", "reading", "time", "pid", "exit_code", "signal"),
+    *("killed_by_supervisor", "requested", "task", "status", "uptime", "heartbeat_age", "history"),
+    *("processes", "stack", "output"),
+}
 _FOLDER = "incidents"
 _PASSING = "unfinished"
 
@@ -77,7 +82,7 @@ def choose(
 
 
 def load(state_dir: int, filed: Filed) -> Incident | None:
-    """None if it has been pushed out meanwhile, or a power cut has left it empty."""
+    """None if it has been pushed out meanwhile, or is damaged, as by a power cut."""
     try:
         path = f"{_FOLDER}/{filed.instance}/{filed.name}"
         with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK, dir_fd=state_dir), "rb") as file:
@@ -88,7 +93,7 @@ def load(state_dir: int, filed: Filed) -> Incident | None:
         return None
     if incident["format"] > FORMAT:
         raise UserError(f"incident {filed.id} was written by a newer version; upgrade to read it")
-    return incident
+    return incident if incident.keys() >= _FIELDS else None
 
 
 def _names(state_dir: int, path: str) -> list[str]:

@@ -1,9 +1,12 @@
 """The system calls that Python does not wrap."""
 
+import contextlib
 import ctypes
 import os
+import struct
 
 _libc = ctypes.CDLL(None, use_errno=True)
+_EVENT = struct.Struct("iIII")  # inotify_event, up to the length of its name
 _PR_SET_CHILD_SUBREAPER = 36
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _PIDFD_OPEN = 434
@@ -41,3 +44,16 @@ def watch_removals(folders: list[str]) -> int:
             os.close(watcher)
             _checked(-1)
     return watcher
+
+
+def removed_names(watcher: int) -> list[str]:
+    """Since the last call. A name is empty for a folder itself, or if the kernel lost count."""
+    names = []
+    with contextlib.suppress(BlockingIOError):
+        while events := os.read(watcher, 1 << 16):
+            end = 0
+            while end < len(events):
+                start = end + _EVENT.size
+                end = start + _EVENT.unpack_from(events, end)[3]
+                names.append(os.fsdecode(events[start:end].rstrip(b"\0")))
+    return names

@@ -13,6 +13,8 @@ from typing import Protocol
 from supervisord_lite.system import descriptors, paths
 
 MAX_LINE = 8 << 20
+# Larger writes were measured to cost the kernel more for each byte, and less evenly.
+_FILE_PIECE = 64 << 10
 
 
 class Sink(Protocol):
@@ -118,7 +120,7 @@ class LogFile:
         assert self._descriptor is not None
         done = 0
         while done < len(data):
-            count = os.write(self._descriptor, data[done:])
+            count = os.write(self._descriptor, data[done : done + _FILE_PIECE])
             done += count
             self.written += count
             self._mid_line = data[done - 1] != ord("\n")

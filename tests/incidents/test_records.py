@@ -99,6 +99,7 @@ def test_damaged_files_are_passed_over_and_a_newer_format_is_named(box):
     box.configure({"feed": once("true")})
     box.write("state/incidents/feed:0/1-empty.json", "")
     box.write("state/incidents/feed:0/2-other.json", "[]")
+    box.write("state/incidents/feed:0/2-partial.json", '{"format": 1}')
     assert box.incidents() == []
     box.write("state/incidents/feed:0/3-later.json", '{"format": 99}')
     assert "newer version" in box.svctl("incidents", expect=1).stderr
