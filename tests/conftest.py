@@ -1,3 +1,4 @@
+import signal
 import tempfile
 
 import pytest
@@ -7,6 +8,9 @@ from tests.harness import Sandbox
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A shell's `&` makes SIGINT ignored, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

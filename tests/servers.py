@@ -25,6 +25,7 @@ class Postgres:
         installed = Path("/usr/lib/postgresql").glob("*/bin/initdb")
         initdb = max(installed, default=None) or shutil.which("initdb")
         require(initdb, "PostgreSQL")
+        require(os.geteuid() in {user.pw_uid for user in pwd.getpwall()}, "a user with a name")
         self.bin = Path(initdb).parent
         self.folder = Path(folder)
         self.port = free_port()
