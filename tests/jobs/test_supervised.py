@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import signal
 import subprocess
 
@@ -215,12 +216,12 @@ def test_a_worker_is_not_killed_for_idling_or_for_a_silent_database(server_store
 
 def test_a_worker_with_its_own_user_gets_jobs_from_a_folder_of_roots(file_store, box):
     require(os.geteuid() == 0, "root")
-    # The tests' own Python may be in a folder that others cannot enter.
-    python = ["/usr/bin/python3", "-c", "import supervisord_lite.jobs"]
-    probe = subprocess.run(python, env={"PYTHONPATH": ROOT}, user="nobody", cwd="/")
-    require(probe.returncode == 0, "a Python and a checkout that other users can read")
-    command = [python[0], file_store.worker("queue.work(lambda job: None)")[1]]
-    supervise(file_store, command, user="nobody", environment={"PYTHONPATH": str(ROOT)})
+    # The tests' own Python, and the checkout, may be in folders that others cannot enter.
+    require(os.path.exists("/usr/bin/python3"), "a Python that every user can run")
+    shutil.copytree(ROOT / "supervisord_lite", box / "lib/supervisord_lite")
+    command = ["/usr/bin/python3", file_store.worker("queue.work(lambda job: None)")[1]]
+    subprocess.run(["chmod", "-R", "a+rX", box / "lib", command[1]], check=True)
+    supervise(file_store, command, user="nobody", environment={"PYTHONPATH": str(box / "lib")})
     box.svctl("jobs", "put", "q", "1")
     file_store.wait_counts(done=1)
     assert not (box / "jobs.db").stat().st_mode & 0o077
