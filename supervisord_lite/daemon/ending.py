@@ -49,7 +49,7 @@ async def see_out(
         await asyncio.wait(closing, timeout=PARTING_TIME - 0.5)
 
     # A process that has survived SIGKILL has had its wait.
-    survivors = any(active.tree.killing for active in supervisor.by_token.values())
+    survivors = bool(supervisor.by_token)
     if await _kill_strays(supervisor, 0 if survivors else until) and not survivors:
         supervisor.ledger.clear()
     while supervisor.incidents.is_writing and monotonic() < until:
